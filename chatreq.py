@@ -21,21 +21,28 @@ With "stream": true, it is a series of server-sent events (SSE). Each holds a ch
 
     data: [DONE]
 
-A call flows one way:
-
-    ChatParameters.build() -> RequestBody -> JSON bytes -> urllib Request -> response
-        JSON body:  _decode_json()                                                 -> _parse_completion() -> Completion
-        SSE body:   _parse_events() -> _ChunkAccumulator.add_chunk(), for each one -> _parse_completion() -> Completion
-
 The file has three parts, and each section starts with "# ---".
 
-    1. Protocol. It can be read without the other parts.
+    1. Protocol.
        Errors; Messages; Request; Client; Server-sent events; Streaming; Completion
     2. Compatibility and transport.
        Deserialization; Response normalization; Retries; Redaction; Error construction; URLs and proxies;
        Connection pool
     3. Extras, which can be deleted.
        Attachments; Offline client; JSON Schema; Tools; Command line
+
+To follow one streamed call, read these functions of part 1 in order. What they call in part 2 handles sockets,
+failures and the differences between servers.
+
+    ChatParameters.build()           validates the request, and returns a RequestBody
+    RequestBody._encode_payload()    encodes it as JSON
+    Client._build_request()          adds the URL and the Authorization header
+    Client._send_request()           POSTs it, and returns a Stream
+    Stream._read_chunk()             takes the next Chunk from the parser
+    _ResponseParser.parse_lines()    selects JSON or SSE
+    _parse_events()                  groups lines into events
+    _ChunkAccumulator.add_chunk()    merges the deltas of each event, with _merge_delta()
+    _parse_completion()              turns the merged document into a Completion
 
 The module connects only to the client's base URL or the system's proxy. It reads attached files, the system's CA
 certificates, and the OPENAI_* and proxy environment variables. It writes only the command line's -c FILE and FILE.lock.
@@ -57,26 +64,28 @@ import os
 import random
 import re
 import socket
+import string
 import sys
 import threading
 import time
 import weakref
 from collections import defaultdict, deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import closing, suppress
+from collections.abc import Buffer, Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from http.client import HTTPConnection, HTTPException, HTTPMessage, HTTPResponse, IncompleteRead
-from ipaddress import ip_address, ip_network
-from typing import Any, NamedTuple, NoReturn, Protocol, Self
-from urllib.parse import parse_qs, quote, urlencode, urlsplit
+from ipaddress import IPv4Address, IPv6Address, ip_network
+from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, Self, cast
+from urllib.parse import parse_qs, quote, unquote_plus, urlencode, urlsplit
 from urllib.request import BaseHandler, OpenerDirector, ProxyHandler, Request, getproxies, proxy_bypass
-lazy import logging  # A lazy import runs on first use, which shortens the start-up of a plain call.
+lazy import logging  # Requires Python 3.15. A lazy import runs on first use, which shortens the start-up.
 
-with suppress(ImportError):  # Some builds have no ssl module. A lazy import would make help(chatreq) fail on them.
+_HAS_SSL = hasattr(http.client, "HTTPSConnection")
+if TYPE_CHECKING or _HAS_SSL:  # A lazy import would make help(chatreq) fail on builds that have no ssl module.
     import ssl
 
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 __all__ = [
     "ChatError",
     "APIError",
@@ -98,6 +107,10 @@ _JsonMapping = Mapping[str, Any]
 _JsonMappings = Sequence[_JsonMapping]
 _StringMapping = Mapping[str, str]
 
+type _ClassInfo = type | tuple[_ClassInfo, ...]  # The second argument of isinstance().
+
+type _BinaryFile = HTTPResponse | io.BytesIO
+
 _NUMBER = (int, float)
 _ARRAY = (list, tuple)
 
@@ -114,7 +127,6 @@ class ChatError(Exception):
 
     partial: Completion | None = None
     params: ChatParameters | None = None
-    _is_retryable = False
 
 
 class APIError(ChatError):
@@ -123,7 +135,9 @@ class APIError(ChatError):
     `status` and `headers` are those of the response. `body` is its decoded JSON, or else its text.
     """
 
-    def __init__(self, message: str, status: int = 0, body: Any = None, headers: Any = None):
+    def __init__(
+        self, message: str, status: int = 0, body: Any = None, headers: HTTPMessage | _StringMapping | None = None
+    ) -> None:
         super().__init__(message)
         self.status = status
         self.body = body
@@ -131,18 +145,18 @@ class APIError(ChatError):
 
 
 class TransportError(ChatError):
-    """No complete response arrived: a connection or TLS failure, a timeout, truncation, or a size limit."""
+    """No complete response arrived: a connection failure, a timeout, cancellation, truncation or a size limit."""
 
 
 class OutputError(ChatError):
     """The model's output does not match the request."""
 
-    def __init__(self, message: str, partial: Completion | None = None):
+    def __init__(self, message: str, partial: Completion | None = None) -> None:
         super().__init__(message)
         self.partial = partial
 
 
-# The code that raises the next three does not know the URL or the credentials. _Diagnostics makes the public error.
+# The code that raises the next three does not know the URL or the credentials. Client and Stream convert them.
 
 
 class _InvalidResponseError(ValueError):
@@ -150,21 +164,25 @@ class _InvalidResponseError(ValueError):
 
 
 class _IncompleteResponseError(Exception):
-    """The response is missing, truncated or over a size limit. Becomes a TransportError."""
+    """The response is missing, truncated, cancelled or over a size limit. Becomes a TransportError."""
+
+    def __init__(self, reason: str, hint: str = "") -> None:
+        super().__init__(reason)
+        self.hint = hint
 
 
 class _ConnectError(_IncompleteResponseError):
-    """The connection failed before the server could process the request, so sending it again is safe."""
+    """The connection failed before the server could process the request, and another attempt may succeed."""
 
 
-_TRANSPORT_ERRORS = (_IncompleteResponseError, OSError, HTTPException)
-_READ_ERRORS = (*_TRANSPORT_ERRORS, ValueError, RecursionError)  # The json and base64 modules raise the last two.
+_READ_ERRORS = (_InvalidResponseError, _IncompleteResponseError, OSError, HTTPException)
 
 
-def _require_type(name: str, value: object, expected_type: Any, description: str) -> None:
+def _require_type(name: str, value: object, expected_type: _ClassInfo, description: str) -> None:
     """Raise TypeError unless `value` is an instance of `expected_type`. As in JSON, a bool is not a number."""
-    if not isinstance(value, expected_type) or (type(value) is bool and expected_type is not bool):
-        raise TypeError(f"{name} must be {description}, got {value!r:.80}")
+    is_unexpected_bool = type(value) is bool and expected_type is not bool
+    if is_unexpected_bool or not isinstance(value, expected_type):
+        raise TypeError(f"{name} must be {description}, got {_describe_value(name, value)}")
 
 
 def _require_range(name: str, value: float, minimum: float, maximum: float = math.inf, hint: str = "") -> None:
@@ -176,10 +194,18 @@ def _require_range(name: str, value: float, minimum: float, maximum: float = mat
 # --- Messages
 
 _MAX_DEPTH = 100
-_encode_json = json.JSONEncoder(separators=(",", ":"), allow_nan=False, check_circular=False).encode
+_encode_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), allow_nan=False, check_circular=False).encode
 
 
-def _reject_mutation(*args: object, **kwargs: object) -> NoReturn:
+def _encode_utf8(text: str) -> bytes:
+    """Encode `text` for the server. llama.cpp rejects a lone surrogate, as from os.listdir(), even if it is escaped."""
+    try:
+        return text.encode()
+    except UnicodeEncodeError:  # A round trip through UTF-16 joins surrogate pairs, and replaces lone surrogates.
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace").encode()
+
+
+def _reject_mutation(*args: object, **kwargs: object) -> Any:  # With NoReturn, mypy would skip the caller's next lines.
     raise TypeError("messages and requests are read-only; modify a copy")
 
 
@@ -191,7 +217,7 @@ class _FrozenDict(_JsonDict):
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(frozenset(self.items()))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type[Self], tuple[_JsonDict]]:
         return type(self), (dict(self),)
 
 
@@ -204,7 +230,7 @@ class _FrozenList(list[Any]):
     def __hash__(self) -> int:  # type: ignore[override]
         return hash(tuple(self))
 
-    def __reduce__(self) -> Any:
+    def __reduce__(self) -> tuple[type[Self], tuple[list[Any]]]:
         return type(self), (list(self),)
 
 
@@ -229,7 +255,7 @@ def _freeze_json(name: str, value: Any, depth: int = 0) -> Any:
 class Message(_FrozenDict):
     """One message of a conversation, as a read-only dict. A plain dict with a "role" works wherever a Message does."""
 
-    def __init__(self, items: Any = (), /, **fields: Any):
+    def __init__(self, items: _JsonMapping | Iterable[tuple[str, Any]] = (), /, **fields: Any) -> None:
         super().__init__(_freeze_json("messages", dict(items, **fields)))
         _require_type('"role" in messages', self.get("role"), str, "a string")
         content = self.get("content", "")
@@ -271,7 +297,7 @@ class Message(_FrozenDict):
     @functools.cached_property
     def _json(self) -> bytes:
         """The encoded message. Every turn resends the history, and encoding it again would dominate the call."""
-        return _encode_json(self).encode()
+        return _encode_utf8(_encode_json(self))
 
 
 class _History(_FrozenList):
@@ -297,7 +323,9 @@ def _build_content(text: str, parts: _JsonMappings) -> str | _JsonMappings:
 
 def _is_text_part(value: object) -> bool:
     """Return whether `value` is a text part with no further keys, such as "cache_control"."""
-    return isinstance(value, Mapping) and value == {"type": "text", "text": value.get("text")}
+    if not isinstance(value, Mapping) or value.keys() != {"type", "text"}:
+        return False
+    return value["type"] == "text" and isinstance(value["text"], str)
 
 
 # --- Request
@@ -307,24 +335,42 @@ _UNKNOWN_FIELD_HINT = "check its spelling, or use extra_body, query_params or Cl
 _EXTRA_BODY_HINT = "; use extra_body if your server accepts this value"
 
 
-def _declare_field(
-    description: str, value_type: Any, minimum: float = -math.inf, maximum: float = math.inf, item_type: Any = None
-) -> Any:
-    """Return a dataclass field with its validator. The range applies to each number, or to the length of a list."""
+class _Constraint(NamedTuple):
+    """The values that a field accepts. The range applies to each number, or to the length of a list."""
 
-    def validate_field(name: str, value: Any) -> None:
-        _require_type(name, value, value_type, description)
+    description: str
+    value_type: _ClassInfo
+    minimum: float
+    maximum: float
+    item_type: _ClassInfo | None
+
+    def validate_value(self, name: str, value: Any) -> None:
+        _require_type(name, value, self.value_type, self.description)
+        if self.item_type is not None:
+            self._validate_items(name, value, self.item_type)
         if isinstance(value, _NUMBER):
-            _require_range(name, value, minimum, maximum, _EXTRA_BODY_HINT)
+            _require_range(name, value, self.minimum, self.maximum, _EXTRA_BODY_HINT)
         elif isinstance(value, _ARRAY):
-            _require_range(f"the length of {name}", len(value), minimum, maximum, _EXTRA_BODY_HINT)
-        if item_type:
-            for item in value.values() if value_type is Mapping else value:
-                _require_type(name, item, item_type, description)
-                if item_type is _NUMBER:
-                    _require_range(name, item, minimum, maximum, _EXTRA_BODY_HINT)
+            _require_range(f"the length of {name}", len(value), self.minimum, self.maximum, _EXTRA_BODY_HINT)
 
-    return dataclasses.field(default=None, metadata={"validator": validate_field})
+    def _validate_items(self, name: str, value: Iterable[Any], item_type: _ClassInfo) -> None:
+        items = value.values() if isinstance(value, Mapping) else value
+        for item in items:
+            _require_type(name, item, item_type, self.description)
+            if isinstance(item, _NUMBER):
+                _require_range(name, item, self.minimum, self.maximum, _EXTRA_BODY_HINT)
+
+
+def _declare_field(
+    description: str,
+    value_type: _ClassInfo,
+    minimum: float = -math.inf,
+    maximum: float = math.inf,
+    item_type: _ClassInfo | None = None,
+) -> Any:
+    """Return a dataclass field that is unset by default, and has a _Constraint."""
+    constraint = _Constraint(description, value_type, minimum, maximum, item_type)
+    return dataclasses.field(default=None, metadata={"constraint": constraint})
 
 
 @dataclass(frozen=True, repr=False)
@@ -378,7 +424,8 @@ class RequestBody:
 
     def to_dict(self) -> _JsonDict:
         """Return the JSON body as plain dicts and lists, with extra_body merged in and without query_params."""
-        return json.loads(_encode_json(self._payload))  # type: ignore[no-any-return]
+        body: _JsonDict = json.loads(_encode_json(self._payload))
+        return body
 
     @classmethod
     def from_dict(cls, body: _JsonMapping) -> Self:
@@ -391,7 +438,9 @@ class RequestBody:
     @property
     def _payload(self) -> _JsonDict:
         """The JSON body, as a new dict of immutable values."""
-        return _merge_extra_body(_omit_nulls(vars(self) | {"query_params": None}))
+        fields = _omit_nulls(vars(self))
+        fields.pop("query_params", None)
+        return _merge_extra_body(fields)
 
     def _encode_payload(self, stream: bool) -> bytes:
         """Return the bytes to POST. If `stream` is true, they request an SSE response."""
@@ -401,32 +450,37 @@ class RequestBody:
         if not payload.get("stream"):
             payload.pop("stream_options", None)
         if payload["messages"] is not self.messages:  # extra_body has replaced them.
-            return _encode_json(payload).encode()
-        segments = [message._json for message in payload.pop("messages")]
-        # The other fields are attached to the first and last segment, so that only the join copies the history.
-        segments[0] = f'{_encode_json(payload)[:-1]},"messages":['.encode() + segments[0]
-        segments[-1] += b"]}"
-        return b",".join(segments)
+            return _encode_utf8(_encode_json(payload))
+        # Each Message keeps its JSON, so only the other fields are encoded here.
+        messages = b",".join([message._json for message in payload.pop("messages")])
+        other_fields = _encode_utf8(_encode_json(payload)).removesuffix(b"}")
+        return b"".join([other_fields, b',"messages":[', messages, b"]}"])
 
 
-_VALIDATORS = {field.name: field.metadata["validator"] for field in dataclasses.fields(RequestBody)}
+_CONSTRAINTS: dict[str, _Constraint] = {
+    field.name: field.metadata["constraint"] for field in dataclasses.fields(RequestBody)
+}
 
 
 def _validate_fields(fields: _JsonMapping) -> _JsonDict:
     """Validate each field that is not None, and return those fields with immutable values."""
     validated = {}
     for name, value in fields.items():
-        if name not in _VALIDATORS:
+        if name not in _CONSTRAINTS:
             raise TypeError(f"{name!r} is not a request field; {_UNKNOWN_FIELD_HINT}")
         if value is None:
             continue
-        _VALIDATORS[name](name, value)
-        if name == "messages" and type(value) is not _History:
-            value = _History(map(_coerce_message, value))
-        if name == "logit_bias":  # Token ids are integers, but JSON keys are strings.
-            value = {str(token) if type(token) is int else token: bias for token, bias in value.items()}
-        validated[name] = _freeze_json(name, value)
+        _CONSTRAINTS[name].validate_value(name, value)
+        validated[name] = _freeze_field(name, value)
     return validated
+
+
+def _freeze_field(name: str, value: Any) -> Any:
+    if name == "messages":
+        return value if type(value) is _History else _History(map(_coerce_message, value))
+    if name == "logit_bias":  # Token ids are integers, but JSON keys are strings.
+        value = {str(token) if type(token) is int else token: bias for token, bias in value.items()}
+    return _freeze_json(name, value)
 
 
 def _find_unmet_requirements(payload: _JsonMapping) -> dict[str, str]:
@@ -459,7 +513,7 @@ class ChatParameters:
 
     __slots__ = ("_fields",)
 
-    def __init__(self, model: str | None = None, messages: _JsonMappings | None = None, **fields: Any):
+    def __init__(self, model: str | None = None, messages: _JsonMappings | None = None, **fields: Any) -> None:
         """Start a request. Any field can be a keyword argument, as in the official SDK's create(), or be set later."""
         if messages in ([], ()):
             messages = None
@@ -475,7 +529,8 @@ class ChatParameters:
         extra_body = self._fields.get("extra_body", {})
         if "messages" in extra_body:  # These would replace the appended ones in the payload.
             return self.messages(extra_body["messages"] or None).append(*messages)
-        return self.messages(_History([*self.history, *map(_coerce_message, messages)]) or None)
+        history = _History([*self.history, *map(_coerce_message, messages)])
+        return self.messages(history or None)
 
     def build(self) -> RequestBody:
         """Validate the dependencies between fields, and return the request. A Client also accepts the builder."""
@@ -494,8 +549,10 @@ class ChatParameters:
     @classmethod
     def from_json(cls, text: str | bytes) -> Self:
         """Load the output of to_json(), or any request body, by the rules of RequestBody.from_dict()."""
+        if isinstance(text, str):
+            text = text.removeprefix("\ufeff")  # json.loads() accepts a byte order mark only in bytes.
         try:
-            document = json.loads(text.removeprefix("\ufeff") if isinstance(text, str) else text)
+            document = json.loads(text)
         except (ValueError, RecursionError) as error:
             raise ValueError(f"the saved request is not JSON in UTF-8: {error}") from None
         return cls(**_deserialize_fields(document))
@@ -509,163 +566,200 @@ class ChatParameters:
     def __hash__(self) -> int:
         return hash(_FrozenDict(self._fields))
 
+    def _replace_field(self, name: str, value: object) -> Self:
+        """Return a copy in which the field `name` has `value`."""
+        fields = dict(self._fields)
+        extra_body = dict(fields.get("extra_body", {}))
+        if name in extra_body:  # That key would override the new value.
+            del extra_body[name]
+            fields["extra_body"] = extra_body or None
+        fields.pop(name, None)
+        fields |= _validate_fields({name: value})
+        return type(self)(**fields)
+
     # The rest of the class is one method per field.
 
     def model(self, value: str | None) -> Self:
         """Set the model's name. It is required, and has no default."""
-        return _replace_field(self, "model", value)
+        return self._replace_field("model", value)
 
     def messages(self, value: _JsonMappings | None) -> Self:
         """Replace the conversation with at least one message. To extend it, use append()."""
-        return _replace_field(self, "messages", value)
+        return self._replace_field("messages", value)
 
     def temperature(self, value: float | None) -> Self:
         """Set the sampling temperature, in [0, 2]. Higher values make the output more random."""
-        return _replace_field(self, "temperature", value)
+        return self._replace_field("temperature", value)
 
     def top_p(self, value: float | None) -> Self:
         """Set the probability mass for nucleus sampling, in [0, 1]."""
-        return _replace_field(self, "top_p", value)
+        return self._replace_field("top_p", value)
 
     def frequency_penalty(self, value: float | None) -> Self:
         """Set the penalty for each previous occurrence of a token, in [-2, 2]."""
-        return _replace_field(self, "frequency_penalty", value)
+        return self._replace_field("frequency_penalty", value)
 
     def presence_penalty(self, value: float | None) -> Self:
         """Set the penalty for a token that has occurred at least once, in [-2, 2]."""
-        return _replace_field(self, "presence_penalty", value)
+        return self._replace_field("presence_penalty", value)
 
     def logit_bias(self, value: Mapping[Any, float] | None) -> Self:
         """Set a mapping from token id (int or str) to a bias in [-100, 100], which is added to that token's logit."""
-        return _replace_field(self, "logit_bias", value)
+        return self._replace_field("logit_bias", value)
 
     def logprobs(self, value: bool | None) -> Self:
         """Set whether the response includes the log probability of each output token."""
-        return _replace_field(self, "logprobs", value)
+        return self._replace_field("logprobs", value)
 
     def top_logprobs(self, value: int | None) -> Self:
         """Set the number of alternatives reported for each token, in [0, 20]. Requires logprobs(True)."""
-        return _replace_field(self, "top_logprobs", value)
+        return self._replace_field("top_logprobs", value)
 
     def max_tokens(self, value: int | None) -> Self:
         """Set the output token limit, by its older name. Older servers accept only this field."""
-        return _replace_field(self, "max_tokens", value)
+        return self._replace_field("max_tokens", value)
 
     def max_completion_tokens(self, value: int | None) -> Self:
         """Set the output token limit, reasoning included. OpenAI's reasoning models accept only this field."""
-        return _replace_field(self, "max_completion_tokens", value)
+        return self._replace_field("max_completion_tokens", value)
 
     def n(self, value: int | None) -> Self:
         """Set the number of choices to generate. They are returned in Completion.choices."""
-        return _replace_field(self, "n", value)
+        return self._replace_field("n", value)
 
     def seed(self, value: int | None) -> Self:
         """Set the random seed, for best-effort deterministic sampling."""
-        return _replace_field(self, "seed", value)
+        return self._replace_field("seed", value)
 
     def stop(self, value: str | Sequence[str] | None) -> Self:
         """Set one stop sequence, or a list of up to 4. Generation ends before the first match."""
-        return _replace_field(self, "stop", value)
+        return self._replace_field("stop", value)
 
     def stream(self, value: bool | None) -> Self:
         """Set whether Client.complete() requests an SSE response. Client.stream() always does."""
-        return _replace_field(self, "stream", value)
+        return self._replace_field("stream", value)
 
     def stream_options(self, value: _JsonMapping | None) -> Self:
         """Set options such as {"include_usage": True}. They are sent only with a streaming request."""
-        return _replace_field(self, "stream_options", value)
+        return self._replace_field("stream_options", value)
 
     def response_format(self, value: _JsonMapping | None) -> Self:
         """Set the output format, an object whose "type" is "text", "json_object" or "json_schema"."""
-        return _replace_field(self, "response_format", value)
+        return self._replace_field("response_format", value)
 
     def tools(self, value: _JsonMappings | None) -> Self:
         """Set the tool definitions, such as {"type": "function", "function": {"name": ..., "parameters": ...}}."""
-        return _replace_field(self, "tools", value)
+        return self._replace_field("tools", value)
 
     def tool_choice(self, value: str | _JsonMapping | None) -> Self:
         """Set whether the model calls a tool ("none", "auto" or "required"), or an object that selects one."""
-        return _replace_field(self, "tool_choice", value)
+        return self._replace_field("tool_choice", value)
 
     def parallel_tool_calls(self, value: bool | None) -> Self:
         """Set whether one completion may contain several tool calls."""
-        return _replace_field(self, "parallel_tool_calls", value)
+        return self._replace_field("parallel_tool_calls", value)
 
     def functions(self, value: _JsonMappings | None) -> Self:
         """Set function definitions in the format that preceded tools. A call is in reply.message["function_call"]."""
-        return _replace_field(self, "functions", value)
+        return self._replace_field("functions", value)
 
     def function_call(self, value: str | _JsonMapping | None) -> Self:
         """Set the selection among functions(): "none", "auto" or {"name": ...}."""
-        return _replace_field(self, "function_call", value)
+        return self._replace_field("function_call", value)
 
     def reasoning_effort(self, value: str | None) -> Self:
         """Set how much a reasoning model reasons, such as "low" or "high"."""
-        return _replace_field(self, "reasoning_effort", value)
+        return self._replace_field("reasoning_effort", value)
 
     def verbosity(self, value: str | None) -> Self:
         """Set the level of detail in the output, such as "low" or "high"."""
-        return _replace_field(self, "verbosity", value)
+        return self._replace_field("verbosity", value)
 
     def service_tier(self, value: str | None) -> Self:
         """Set the server's processing tier, such as "flex" or "priority"."""
-        return _replace_field(self, "service_tier", value)
+        return self._replace_field("service_tier", value)
 
     def modalities(self, value: Sequence[str] | None) -> Self:
         """Set the output types, such as ["text", "audio"]. "audio" requires audio()."""
-        return _replace_field(self, "modalities", value)
+        return self._replace_field("modalities", value)
 
     def audio(self, value: _JsonMapping | None) -> Self:
         """Set the "voice" and "format" of audio output."""
-        return _replace_field(self, "audio", value)
+        return self._replace_field("audio", value)
 
     def prediction(self, value: _JsonMapping | None) -> Self:
         """Set the predicted output, as {"type": "content", "content": ...}, to speed up small edits."""
-        return _replace_field(self, "prediction", value)
+        return self._replace_field("prediction", value)
 
     def web_search_options(self, value: _JsonMapping | None) -> Self:
         """Enable web search with these options. An empty object selects the server's defaults."""
-        return _replace_field(self, "web_search_options", value)
+        return self._replace_field("web_search_options", value)
 
     def store(self, value: bool | None) -> Self:
         """Set whether the server stores the completion."""
-        return _replace_field(self, "store", value)
+        return self._replace_field("store", value)
 
     def metadata(self, value: _StringMapping | None) -> Self:
         """Set the tags of a stored completion."""
-        return _replace_field(self, "metadata", value)
+        return self._replace_field("metadata", value)
 
     def user(self, value: str | None) -> Self:
         """Set the end user's identifier. This adds no message: for that, use append(Message.user(text))."""
-        return _replace_field(self, "user", value)
+        return self._replace_field("user", value)
 
     def safety_identifier(self, value: str | None) -> Self:
         """Set the end user's identifier for the server's abuse detection."""
-        return _replace_field(self, "safety_identifier", value)
+        return self._replace_field("safety_identifier", value)
 
     def prompt_cache_key(self, value: str | None) -> Self:
         """Set the key that groups requests with a common prefix, for the server's prompt cache."""
-        return _replace_field(self, "prompt_cache_key", value)
+        return self._replace_field("prompt_cache_key", value)
 
     def extra_body(self, value: _JsonMapping | None) -> Self:
         """Set keys that are merged last into the body, validated only as JSON. Replaces any previous extra_body."""
-        return _replace_field(self, "extra_body", value)
+        return self._replace_field("extra_body", value)
 
     def query_params(self, value: _StringMapping | None) -> Self:
         """Set query parameters for the URL. They are never part of the body."""
-        return _replace_field(self, "query_params", value)
-
-
-def _replace_field[T: ChatParameters](params: T, name: str, value: object) -> T:
-    fields = params._fields | {name: None}
-    extra_body = dict(fields.get("extra_body") or {})
-    if name in extra_body:  # That key would override the new value.
-        del extra_body[name]
-        fields["extra_body"] = extra_body or None
-    return type(params)(**fields | _validate_fields({name: value}))
+        return self._replace_field("query_params", value)
 
 
 # --- Client
+
+
+class _Request(Request):
+    """The POST of one attempt, with the caller's `cancel` event and the credentials that diagnostics must redact."""
+
+    timeout: float  # pyright: ignore[reportIncompatibleVariableOverride]  (The opener sets it, and never to None.)
+
+    def __init__(
+        self,
+        url: str,
+        data: bytes,
+        headers: dict[str, str],
+        api_key: str,
+        extra_body: _JsonMapping | None,
+        cancel: threading.Event | None,
+    ) -> None:
+        # origin_req_host is only for cookies, and its default costs another parse of the URL.
+        super().__init__(url, data, headers, origin_req_host="", method="POST")
+        self.body = data  # Unlike `data`, it is always bytes.
+        self.cancel = cancel
+        self._api_key = api_key
+        self._extra_body = extra_body
+
+    @functools.cached_property
+    def credentials(self) -> set[str]:
+        query = parse_qs(self.full_url.partition("?")[2])
+        credentials = _find_credentials([self.headers, query, self._extra_body])
+        if self._api_key:
+            credentials.add(self._api_key)
+        return credentials
+
+
+def _raise_if_cancelled(cancel: threading.Event | None) -> None:
+    if cancel is not None and cancel.is_set():
+        raise _IncompleteResponseError(_CANCELLED)
 
 
 class Client:
@@ -679,7 +773,7 @@ class Client:
     headers       further headers for each request
     ssl_context   replaces the default TLS settings and CA certificates
 
-    A pickled client contains its API key. A client with an ssl_context cannot be pickled.
+    A pickled client contains its API key. A client with an ssl_context cannot be pickled, and is not fork-safe.
     """
 
     def __init__(
@@ -691,7 +785,7 @@ class Client:
         retries: int = 2,
         headers: _StringMapping | None = None,
         ssl_context: "ssl.SSLContext | None" = None,  # noqa: UP037  (Quoted, because ssl may be missing.)
-    ):
+    ) -> None:
         _require_type("timeout", timeout, _NUMBER, "a number of seconds")
         _require_range("timeout", timeout, 0.001, 1_000_000)  # Sockets reject very large timeouts.
         _require_type("retries", retries, int, "an integer")
@@ -699,60 +793,80 @@ class Client:
         self._url = _resolve_url(base_url)  # It ends in /chat/completions.
         if api_key is None:
             api_key = _read_environment(self._url, "OPENAI_API_KEY")
-        self._api_key = api_key if callable(api_key) else _validate_header_value("api_key (or OPENAI_API_KEY)", api_key)
+        if not callable(api_key):
+            api_key = _validate_header_value("api_key (or OPENAI_API_KEY)", api_key)
+        self._api_key = api_key
         self._headers = _build_headers(self._url, headers or {})
         self._timeout = timeout
         self._retries = retries
         self._opener: OpenerDirector = _Opener(self._url, ssl_context)
 
-    def complete(self, params: ChatParameters | RequestBody) -> Completion:
-        """Send a request and return the Completion. Raises ChatError."""
-        return self._send_with_retries(params, stream=False).result()  # Stream also reads a JSON response.
+    def complete(self, params: ChatParameters | RequestBody, *, cancel: threading.Event | None = None) -> Completion:
+        """Send a request and return the Completion. Raises ChatError.
 
-    def stream(self, params: ChatParameters | RequestBody) -> Stream:
-        """Send a streaming request and return its Stream. Raises ChatError, here or during iteration."""
-        return self._send_with_retries(params, stream=True)
+        Once `cancel` is set, nothing more is sent. Within about 0.1 s, the call closes its connection and raises a
+        TransportError, with any text so far in `partial`. Connecting and uploading are not interrupted. Many calls may
+        share one event, since chatreq never sets it.
+        """
+        return self._open_stream(params, cancel, stream=False).result()  # A Stream also reads a JSON response.
 
-    def _send_with_retries(self, params: ChatParameters | RequestBody, stream: bool) -> Stream:
-        _require_type(
-            "params", params, (ChatParameters, RequestBody), "a ChatParameters(model, messages) or RequestBody"
-        )
+    def stream(self, params: ChatParameters | RequestBody, *, cancel: threading.Event | None = None) -> Stream:
+        """Send a streaming request and return its Stream. Raises ChatError, here or during iteration.
+
+        `cancel` works as in complete(), until the stream has ended.
+        """
+        return self._open_stream(params, cancel, stream=True)
+
+    def _open_stream(
+        self, params: ChatParameters | RequestBody, cancel: threading.Event | None, stream: bool
+    ) -> Stream:
+        _require_type("params", params, (ChatParameters, RequestBody), "a ChatParameters or a RequestBody")
+        if cancel is not None:
+            _require_type("cancel", cancel, threading.Event, "a threading.Event")
         body = params.build() if isinstance(params, ChatParameters) else params
-        for retry_count in range(self._retries):
-            try:
-                return self._send_request(body, stream)
-            except ChatError as error:
-                delay = _calculate_retry_delay(error, retry_count)
-                if delay > _MAX_RETRY_DELAY:  # The delay is infinite for a permanent error.
-                    raise
-                logging.getLogger("chatreq").info(
-                    f"retry {retry_count + 1} of {self._retries} in {delay:.1f} s: {error}"
-                )
-            time.sleep(delay)
-        return self._send_request(body, stream)
+        return self._send_with_retries(body, body._encode_payload(stream), cancel)
 
-    def _send_request(self, body: RequestBody, stream: bool) -> Stream:
-        """POST `body` once. Return a Stream as soon as the headers of a successful response have arrived."""
-        api_key = _validate_header_value("api_key", self._api_key()) if callable(self._api_key) else self._api_key
+    def _send_with_retries(self, body: RequestBody, data: bytes, cancel: threading.Event | None) -> Stream:
+        retry_count = 0
+        while True:
+            can_retry = retry_count < self._retries
+            request = self._build_request(body, data, cancel)  # ProxyHandler modifies a request, so it is not reused.
+            try:
+                return self._send_request(request)
+            except APIError as error:
+                if not (can_retry and _should_retry(error)):
+                    raise
+                reason = str(error)
+                delay = _find_requested_delay(error) or _calculate_backoff(retry_count)
+            except _IncompleteResponseError as failure:
+                if not (can_retry and isinstance(failure, _ConnectError)):
+                    raise _make_transport_error(request, failure) from failure.__cause__
+                reason = str(_make_transport_error(request, failure))
+                delay = _calculate_backoff(retry_count)
+            retry_count += 1
+            logging.getLogger("chatreq").info("retry %d of %d in %.1f s: %s", retry_count, self._retries, delay, reason)
+            _wait_for_retry(request, delay)
+
+    def _build_request(self, body: RequestBody, data: bytes, cancel: threading.Event | None) -> _Request:
+        api_key = self._api_key
+        if callable(api_key):
+            api_key = _validate_header_value("api_key", api_key())
         headers = {"Content-Type": "application/json"}
         if api_key:
             headers["Authorization"] = f"Bearer {api_key}"
-        url = _add_query_params(self._url, body.query_params or {})
-        data = body._encode_payload(stream)
         headers = _select_non_empty(headers | self._headers)  # An empty value removes a header.
-        # origin_req_host is only for cookies, and its default costs another parse of the URL.
-        request = Request(url, data, headers, method="POST", origin_req_host="")
-        diagnostics = _Diagnostics(request, api_key, body.extra_body)
-        if diagnostics.is_logging:
-            diagnostics.log_line(f"> POST {diagnostics.destination}", data.decode())
-        try:
-            response = self._opener.open(request, timeout=self._timeout)
-            diagnostics.log_line("< HTTP", response.status)
-            if response.status >= 300:
-                raise diagnostics.make_api_error(response, _read_error_body(response, diagnostics))
-        except _IncompleteResponseError as failure:
-            raise diagnostics.make_transport_error(failure) from failure.__cause__
-        return Stream(response, diagnostics, body.n or 1)
+        url = _add_query_params(self._url, body.query_params or {})
+        return _Request(url, data, headers, api_key, body.extra_body, cancel)
+
+    def _send_request(self, request: _Request) -> Stream:
+        """POST `request` once. Return a Stream as soon as the headers of a successful response have arrived."""
+        _raise_if_cancelled(request.cancel)
+        _log_request(request)
+        response: _Response = self._opener.open(request, timeout=self._timeout)
+        _log_traffic(request, f"< HTTP {response.status}")
+        if response.status >= 300:
+            raise _make_api_error(request, response, _read_error_body(request, response))
+        return Stream(request, response)
 
     def close(self) -> None:
         """Close the idle connections. A later call opens a new one."""
@@ -776,18 +890,26 @@ class Client:
 # --- Server-sent events
 
 _PADDING = " \t\r\n\xa0\ufeff"  # Whitespace and the byte order mark.
-_MAX_EVENT_LINES = 1_000_000  # Short lines use many times their size in memory.
-_SIGNIFICANT_LINE = re.compile(f"[{_PADDING}]*+[^:]")  # A line that is neither blank nor a comment.
-# A field, such as "data: 1", "X-Id: 1" or a bare "data". JSON, HTML and text such as "Error: 1" do not match.
-_FIELD_LINE = re.compile(r"[a-z0-9_]*:|\w+-[\w-]+:|data$")
 # llama.cpp sends an "error" field. Other servers append a bare JSON error, whose lines parse as the other fields here.
 _ERROR_FIELDS = {"error", '{"error"', '"error"', '"message"'}
 
 
-_Events = Iterator[tuple[str, str, bool]]  # A class with named fields would cost 3% of a stream's speed.
+def _find_first_line(lines: Iterator[str]) -> str:
+    """Consume and return the first line that is neither blank nor a comment. Return "" if there is none."""
+    for line in lines:
+        line = line.lstrip(_PADDING)
+        if line and not line.startswith(":"):
+            return line
+    return ""
 
 
-def _parse_events(lines: Iterable[str]) -> _Events:
+def _is_field_line(line: str) -> bool:
+    """Return whether `line` starts with a field name, as in "data: 1" or "X-Id: 1". JSON and HTML do not."""
+    name, _, _ = line.partition(":")
+    return name.rstrip().replace("-", "_").isidentifier()
+
+
+def _parse_events(lines: Iterable[str]) -> Iterator[tuple[str, str, bool]]:
     """Group "field: value" lines into events, and yield each as (event_type, data, is_terminated).
 
     A blank line terminates an event. Comments and unknown fields are ignored, and the type is empty by default.
@@ -814,8 +936,6 @@ def _parse_events(lines: Iterable[str]) -> _Events:
         elif field in _ERROR_FIELDS:
             event_type = "error"
             data_lines.append(value)
-        if len(data_lines) > _MAX_EVENT_LINES:
-            raise _IncompleteResponseError(f"an event exceeds the limit of {_MAX_EVENT_LINES:,} lines")
     if data_lines:
         yield event_type, "\n".join(data_lines), False
 
@@ -826,7 +946,6 @@ def _parse_events(lines: Iterable[str]) -> _Events:
 _TEXT_KEYS = {"content", "refusal", "reasoning", "reasoning_content", "thinking", "text", "summary", "transcript"}
 _FRAGMENT_KEYS = _TEXT_KEYS | {"arguments", "input", "data"}
 _MAX_CHOICES = 1024
-_TOO_MANY_CHOICES = f"the response exceeds the limit of {_MAX_CHOICES:,} choices"
 
 
 class _Response(Protocol):
@@ -834,13 +953,10 @@ class _Response(Protocol):
 
     status: int
     headers: HTTPMessage
-    body: Any  # A binary file object.
+    body: _BinaryFile
 
-    def pause_timeout(self, reset: bool) -> None:
-        """Stop the timeout while the caller's code runs. If `reset` is true, also restore its full duration."""
-
-    def resume_timeout(self) -> None:
-        """Continue the timeout, before a read."""
+    def reset_timeout(self) -> None:
+        """Restore the full duration of the timeout."""
 
     def release(self) -> None:
         """Return the connection to the pool, after a complete response."""
@@ -857,49 +973,60 @@ class Chunk(NamedTuple):
     raw: _JsonDict
 
 
-_ChunkFields = tuple[str, str, _JsonDict]  # Iterating over the text is 5% faster if it creates no Chunk.
-
-
 class Stream:
     """A response in progress, from Client.stream().
 
     close(), leaving a `with` block, or dropping the last reference closes the connection of an unfinished stream.
     """
 
-    def __init__(self, response: Any, diagnostics: Any, choice_count: int):  # Any keeps private names out of help().
-        self._response: _Response = response
-        self._diagnostics: _Diagnostics = diagnostics
-        self._accumulator = _ChunkAccumulator(choice_count)
-        # _decode_json() rejects invalid UTF-8 later, so that the events before it are still delivered.
+    def __init__(self, request: _Request, response: _Response) -> None:
+        self._request = request
+        self._response = response
+        # The parser rejects invalid UTF-8 later, so that the events before it are still delivered.
+        # The wrapper is an attribute because dropping it closes the body, which release() still has to read.
         self._lines = io.TextIOWrapper(response.body, "utf-8", "surrogateescape")
-        self._events: _Events | None = None
-        self._last_data = ""  # For an APIError to quote.
+        lines = _log_lines(request, self._lines) if _is_logging_traffic() else self._lines
+        self._parser = _ResponseParser(response.headers)
+        self._updates = self._parser.parse_lines(lines)
         self._completion: Completion | None = None
-        self._error: ChatError | None = None
-        response.pause_timeout(reset=False)
+        self._is_closed = False
 
     def __iter__(self) -> Iterator[str]:
         """Yield the text of the first choice as it arrives."""
-        return (text for text, _, _ in self._read_chunks() if text)
+        for chunk in self.chunks():
+            if chunk.text:
+                yield chunk.text
 
     def chunks(self) -> Iterator[Chunk]:
         """Yield a Chunk for each event that has choices or usage. A JSON response is one Chunk."""
-        return (Chunk(*fields) for fields in self._read_chunks())
+        while self._completion is None:
+            try:
+                chunk = self._read_chunk()
+            except _READ_ERRORS as failure:
+                self.close()
+                raise self._convert_failure(failure) from _find_cause(failure)
+            except BaseException:  # KeyboardInterrupt, for example, may have lost an event.
+                self.close()
+                raise
+            if chunk is not None:
+                yield chunk
 
     def result(self) -> Completion:
         """Read the remainder and return the Completion. Raises ChatError if the stream failed or was closed early."""
-        for _ in self:
+        for _ in self.chunks():
             pass
-        return self._completion  # type: ignore[return-value]  # Iteration sets it or raises.
+        assert self._completion is not None, "chunks() sets it or raises"
+        return self._completion
 
     @property
     def partial(self) -> Completion:
         """The Completion received so far."""
-        return _parse_partial(self._accumulator, self._response.headers)
+        return self._parser.build_partial()
 
     def close(self) -> None:
         """Close the connection, unless the stream has ended. Another thread may call this to interrupt a read."""
-        self._record_failure(_IncompleteResponseError("the stream was closed before it was complete"))
+        self._is_closed = True
+        self._response.close()
 
     def __enter__(self) -> Self:
         return self
@@ -907,114 +1034,137 @@ class Stream:
     def __exit__(self, *exc_info: object) -> None:
         self.close()
 
-    def _read_chunks(self) -> Iterator[_ChunkFields]:
-        """Yield the remaining chunks. A failure closes the connection, and is raised again by each later call."""
-        while not (self._completion or self._error):
-            try:
-                chunk = self._read_chunk()
-            except _READ_ERRORS as failure:
-                self._record_failure(failure)
-                failure.__suppress_context__ = True  # The context from http.client may quote a credential.
-                raise self._copy_error() from (failure.__cause__ or failure)
-            except BaseException:  # KeyboardInterrupt, for example, may have lost an event.
-                self.close()
-                raise
-            if chunk:
-                yield chunk
-        if self._error:
-            raise self._copy_error()
-
-    def _read_chunk(self) -> _ChunkFields | None:
-        """Read the next event, or the complete body if it is JSON. Return None if that gives the caller nothing."""
-        self._response.resume_timeout()
-        if self._events is None:
-            # Servers send wrong content types, so the body itself selects the format.
-            first_line = next(filter(_SIGNIFICANT_LINE.match, self._lines), "").lstrip(_PADDING)
-            if first_line and not _FIELD_LINE.match(first_line):
-                return self._read_json_body(first_line)
-            self._events = _parse_events(itertools.chain([first_line], self._lines))
-        has_done_event = False
-        for event_type, data, is_terminated in self._events:
-            data = data.strip()
-            if self._diagnostics.is_logging:
-                self._diagnostics.log_line("< data:", data)
-            if data == "[DONE]":
-                has_done_event = True
-                break
-            if data.startswith("{") or not _is_keepalive(event_type, data):
-                return self._add_event(event_type, data, is_terminated)
-        return self._finish_response(self._accumulator.build_document(has_done_event))
-
-    def _read_json_body(self, first_line: str) -> _ChunkFields | None:
-        self._last_data = (first_line + self._lines.read()).strip()
-        self._diagnostics.log_line("<", self._last_data)
-        document = _decode_json(self._last_data)
-        self._accumulator.top_level_fields = document  # For `partial`.
-        _reject_reported_error(document)
-        return self._finish_response(document)
-
-    def _add_event(self, event_type: str, data: str, is_terminated: bool) -> _ChunkFields | None:
-        self._last_data = data
-        if event_type == "error":
-            raise _InvalidResponseError("the server sent an error event")
-        try:
-            document = _decode_json(data)
-            chunk, has_progress = self._accumulator.add_chunk(document)
-        except (ArithmeticError, AttributeError, LookupError, TypeError, ValueError) as cause:
-            # Checking each field first would cost a fifth of the speed. The cause keeps a bug in this file visible.
-            if not is_terminated:
-                raise _IncompleteResponseError(_TRUNCATED) from cause
-            raise _InvalidResponseError(f"invalid event: {cause}") from cause
-        if "error" in data:  # This prefilter is much faster than inspecting every chunk.
-            _reject_reported_error(document)
-        self._response.pause_timeout(has_progress)
+    def _read_chunk(self) -> Chunk | None:
+        """Return the next Chunk. At the end of the response, store the Completion and release the connection."""
+        _raise_if_cancelled(self._request.cancel)  # The socket's reader checks too, but lines may be buffered.
+        if self._is_closed:
+            raise _IncompleteResponseError(_CLOSED)
+        update = next(self._updates, None)
+        if update is None:
+            self._completion, last_chunk = self._parser.finish_response()
+            self._response.release()
+            return last_chunk
+        chunk, has_progress = update
+        if has_progress:
+            self._response.reset_timeout()
         return chunk
 
-    def _finish_response(self, document: _JsonDict) -> _ChunkFields | None:
-        """Parse the complete document. Return it as a Chunk, unless the caller has received its text in deltas."""
-        completion = _parse_completion(document, self._response.headers)
-        self._completion = completion
-        self._response.release()
-        if self._events and (self._accumulator.text_fragments or not completion.text):
-            return None
-        return completion.text, completion.reasoning, document
-
-    def _record_failure(self, failure: Exception) -> None:
-        """Close the connection and keep the public error for `failure`, unless the stream has already ended."""
-        if self._completion or self._error:
-            return
-        if isinstance(failure, _TRANSPORT_ERRORS):
-            self._error = self._diagnostics.make_transport_error(failure)
+    def _convert_failure(self, failure: Exception) -> ChatError:
+        """Return the public error for `failure`, with the Completion so far."""
+        error: ChatError
+        if isinstance(failure, _InvalidResponseError):
+            error = _make_api_error(self._request, self._response, self._parser.last_data, failure)
         else:
-            self._error = self._diagnostics.make_api_error(self._response, self._last_data, failure)
-        self._response.close()
-
-    def _copy_error(self) -> Any:
-        """Return the error to raise. Raising the stored one would create a reference cycle through its traceback."""
-        error: Any = copy.copy(self._error)
+            error = _make_transport_error(self._request, failure)
         partial = self.partial
         if partial.raw or partial.text:
             error.partial = partial
         return error
 
 
+class _ResponseParser:
+    """Turns the lines of a JSON or SSE body into Chunks and one Completion. It does no I/O."""
+
+    def __init__(self, headers: HTTPMessage) -> None:
+        self._headers = headers
+        self._accumulator = _ChunkAccumulator()
+        self._json_body: _JsonDict | None = None
+        self._has_done_event = False
+        self.last_data = ""  # The text that is being parsed, for an APIError to quote.
+
+    def parse_lines(self, lines: Iterator[str]) -> Iterator[tuple[Chunk, bool]]:
+        """Yield each event's Chunk, and whether it changed a choice. Then finish_response() gives the Completion."""
+        # Servers send wrong content types, so the body itself selects the format.
+        first_line = _find_first_line(lines)
+        self.last_data = first_line
+        lines = itertools.chain([first_line], lines)
+        if _is_field_line(first_line):
+            yield from self._parse_sse_body(lines)
+        elif first_line:
+            self._parse_json_body(lines)
+
+    def finish_response(self) -> tuple[Completion, Chunk | None]:
+        """Return the Completion, or raise if it is incomplete. If no event had its text, also return it as a Chunk."""
+        try:
+            document = self._json_body
+            if document is None:
+                document = self._accumulator.build_document(self._has_done_event)
+            completion = _parse_completion(document, self._headers)
+        except (ValueError, RecursionError) as cause:  # Invalid base64, for example, or extreme nesting.
+            raise _InvalidResponseError(str(cause)) from cause
+        has_unseen_text = completion.text and not self._accumulator.text
+        if self._json_body is not None or has_unseen_text:
+            return completion, Chunk(completion.text, completion.reasoning, document)
+        return completion, None
+
+    def build_partial(self) -> Completion:
+        """Return the Completion so far."""
+        try:
+            snapshot = self._json_body or self._accumulator.build_snapshot()
+            return _parse_completion(_remove_error_fields(snapshot), self._headers, is_partial=True)
+        except ValueError, RecursionError, _IncompleteResponseError:  # Keep the text, even if other fields are invalid.
+            return _parse_choice({"text": self._accumulator.text}, {}, {}, self._headers, is_partial=True)
+
+    def _parse_json_body(self, lines: Iterator[str]) -> None:
+        text = io.StringIO()  # str.join() would keep every line in memory as an object.
+        text.writelines(lines)
+        self.last_data = text.getvalue().strip()
+        self._json_body = _decode_json(self.last_data)
+        _reject_reported_error(self._json_body)
+
+    def _parse_sse_body(self, lines: Iterator[str]) -> Iterator[tuple[Chunk, bool]]:
+        has_event = False
+        for event_type, data, is_terminated in _parse_events(lines):
+            has_event = True
+            data = data.strip()
+            if data == "[DONE]":
+                self._has_done_event = True
+                return
+            if _is_keepalive(event_type, data):
+                continue
+            chunk, has_progress = self._parse_event(event_type, data, is_terminated)
+            if chunk is not None:
+                yield chunk, has_progress
+        if not has_event:
+            raise _InvalidResponseError("the body has neither JSON nor an event")
+
+    def _parse_event(self, event_type: str, data: str, is_terminated: bool) -> tuple[Chunk | None, bool]:
+        self.last_data = data
+        if event_type == "error":
+            raise _InvalidResponseError("the server sent an error event")
+        try:
+            document = _decode_json(data)
+            update = self._accumulator.add_chunk(document)
+        except (ArithmeticError, AttributeError, LookupError, RecursionError, TypeError, ValueError) as cause:
+            # Checking each field first would cost a fifth of the speed. The cause keeps a bug in this file visible.
+            if not is_terminated:
+                raise _IncompleteResponseError(_TRUNCATED) from cause
+            raise _InvalidResponseError(f"invalid event: {cause}") from cause
+        if "error" in data:  # This prefilter is much faster than inspecting every chunk.
+            _reject_reported_error(document)
+        return update
+
+
 class _ChunkAccumulator:
-    """Merges chunks into the document that a non-streaming request would have returned. It does no I/O."""
+    """Merges each chunk into the document that a non-streaming request would have returned."""
 
-    _ends_with_chunk = True  # A last event that is not a chunk may be the server's error, in an unknown format.
-    _ends_with_usage = False  # Usage in a last chunk that adds nothing else shows that the stream is complete.
-
-    def __init__(self, expected_choice_count: int):
-        self._expected_choice_count = expected_choice_count
-        self.top_level_fields: _JsonDict = {}
+    def __init__(self) -> None:
+        self._top_level_fields: _JsonDict = {}
         self._choices: dict[int, _JsonDict] = defaultdict(dict)
-        self.text_fragments: list[str] = []  # Those of the first choice.
+        self._text_fragments: list[str] = []
+        self._ends_with_chunk = True  # A last event that is not a chunk may be an error, in an unknown format.
+        self._ends_with_usage = False  # Usage in a last chunk that adds nothing else is a sign of completion.
 
-    def add_chunk(self, document: _JsonDict) -> tuple[_ChunkFields | None, bool]:
-        """Merge one event's JSON. Return its Chunk fields (None if not a chunk), and whether a choice changed."""
+    @property
+    def text(self) -> str:
+        """The text of all the Chunks so far."""
+        return "".join(self._text_fragments)
+
+    def add_chunk(self, document: _JsonDict) -> tuple[Chunk | None, bool]:
+        """Merge one event's JSON. Return its Chunk (None if it is not one), and whether it changed a choice."""
         for key, value in document.items():
             if value:  # Top-level fields, such as "id" and "usage", take the last non-empty value.
-                self.top_level_fields[key] = value
+                self._top_level_fields[key] = value
         choices = document.get("choices")
         self._ends_with_chunk = choices is not None or "usage" in document
         if not self._ends_with_chunk:
@@ -1023,42 +1173,38 @@ class _ChunkAccumulator:
         reasoning = ""
         has_progress = False
         for choice in choices or ():
-            index = abs(choice.get("index") or 0)  # abs() keeps a negative index from sorting before 0.
+            index = choice.get("index") or 0
             has_progress |= _merge_delta(self._choices[index], choice)
             if len(self._choices) > _MAX_CHOICES:
                 raise _IncompleteResponseError(_TOO_MANY_CHOICES)
             delta = choice.get("delta")
             if delta and index == 0:
                 text += _extract_text(delta)
-                # Most deltas have only a content string or only tool calls, and so have no reasoning.
-                if len(delta) > 1 or not (delta.get("content") == text or "tool_calls" in delta):
-                    reasoning += _extract_reasoning(delta)
+                reasoning += _extract_reasoning(delta)
         if text:
-            self.text_fragments.append(text)
+            self._text_fragments.append(text)
         self._ends_with_usage = not has_progress and bool(_find_usage(document))
-        return (text, reasoning, document), has_progress
+        return Chunk(text, reasoning, document), has_progress
 
     def build_snapshot(self) -> _JsonDict:
         """Return the document so far."""
         if not self._choices:
-            return self.top_level_fields
-        choices = [_build_choice(self._choices[index]) for index in sorted(self._choices)]
-        return self.top_level_fields | {"object": "chat.completion", "choices": choices}
+            return self._top_level_fields
+        choices = [_build_choice(merged) for merged in self._choices.values()]
+        return self._top_level_fields | {"object": "chat.completion", "choices": _sort_choices(choices)}
 
     def build_document(self, has_done_event: bool) -> _JsonDict:
         """Return the document after the last event, or raise if the stream is not complete."""
         document = self.build_snapshot()
         choices = _get_objects(document, "choices")
-        finish_reasons = [choice.get("finish_reason") for choice in choices]
-        if not has_done_event:
-            is_complete: object = choices and all(finish_reasons)
-        elif any(finish_reasons) or len(choices) > self._expected_choice_count:
-            # If a server increments the index with each chunk, the first choice has one token and no finish reason.
-            is_complete = finish_reasons[0]
-        else:  # [DONE] alone proves nothing, because gateways also send it after an upstream failure.
-            is_complete = not choices or self._ends_with_usage or _has_end_marker(choices[0]["message"])
-        if is_complete:
+        if choices and all(choice.get("finish_reason") for choice in choices):
             return document
+        if has_done_event and not choices:
+            raise _InvalidResponseError("the stream has no choices")
+        # [DONE] alone proves nothing, because gateways also send it after an upstream failure.
+        if has_done_event and len(choices) == 1:
+            if self._ends_with_usage or _has_end_marker(choices[0]["message"]):
+                return document
         if not self._ends_with_chunk:
             raise _InvalidResponseError("the last event is not a chunk")
         raise _IncompleteResponseError(_NO_FINISH_REASON if has_done_event else _TRUNCATED)
@@ -1112,24 +1258,36 @@ def _join_fragments(merged: Any) -> Any:
     return merged
 
 
-def _build_choice(merged: _JsonDict) -> Any:
+def _build_choice(merged: _JsonDict) -> _JsonDict:
     """Convert a merged choice to the non-streaming format, where its "delta" is its "message"."""
-    choice = _join_fragments(merged)
+    choice: _JsonDict = _join_fragments(merged)
     delta = _get_field(choice, "delta", dict)
     choice.pop("delta", None)
     # Some servers send a message beside the deltas, or instead of them. Non-empty deltas take precedence.
-    choice["message"] = delta | _get_field(choice, "message", dict) | _select_non_empty(delta)
-    for call in _get_objects(choice["message"], "tool_calls"):
+    message = delta | _get_field(choice, "message", dict)
+    message |= _select_non_empty(delta)
+    for call in _get_objects(message, "tool_calls"):
         call.pop("index", None)
+    choice["message"] = message
     return choice
 
 
 # --- Completion
 
-# The first alternative is the empty string, for a server that sends no finish reason.
-_NORMAL_FINISH_REASONS = re.compile(
-    "(?i)|stop(_sequence)?|tool_(calls?|use)|function_call|eos(_token)?|end_turn|completed?"
-)
+_NORMAL_FINISH_REASONS = {
+    "",  # Some servers send none.
+    "stop",
+    "stop_sequence",
+    "tool_call",
+    "tool_calls",
+    "tool_use",
+    "function_call",
+    "eos",
+    "eos_token",
+    "end_turn",
+    "complete",
+    "completed",
+}
 
 
 @dataclass(frozen=True)
@@ -1196,7 +1354,10 @@ class Completion:
         return [self, *self.other_choices]
 
     def json(self) -> Any:
-        """Parse the text as JSON; else what follows `</think>`, or its one JSON code block. Raises OutputError."""
+        """Parse the text as JSON; else what follows `</think>` or `</reasoning>`; else the one JSON code block in that.
+
+        Raises OutputError.
+        """
         return _extract_json(self)
 
     def __repr__(self) -> str:
@@ -1213,22 +1374,25 @@ def _parse_completion(document: _JsonDict, headers: HTTPMessage, is_partial: boo
         raise _InvalidResponseError("choices is missing or empty")
     if len(choices) > _MAX_CHOICES:
         raise _IncompleteResponseError(_TOO_MANY_CHOICES)
-    choices = sorted(choices, key=lambda choice: abs(_get_field(choice, "index", int)))
     usage = _find_usage(document)
-    first, *others = [_parse_choice(choice, document, usage, headers, is_partial) for choice in choices]
-    return copy.replace(first, other_choices=tuple(others)) if others else first
+    first, *others = [_parse_choice(choice, document, usage, headers, is_partial) for choice in _sort_choices(choices)]
+    if others:
+        return copy.replace(first, other_choices=tuple(others))
+    return first
+
+
+def _sort_choices(choices: list[_JsonDict]) -> list[_JsonDict]:
+    return sorted(choices, key=lambda choice: _get_field(choice, "index", int))
 
 
 def _parse_choice(
     choice: _JsonDict, document: _JsonDict, usage: _JsonDict, headers: HTTPMessage, is_partial: bool
 ) -> Completion:
-    # Some servers send a delta instead of a message, or the "text" of the older /completions endpoint.
-    message = (
-        _get_field(choice, "message", dict) or _get_field(choice, "delta", dict) or {"content": choice.get("text")}
-    )
-    logprobs = choice.get("logprobs")  # Some servers send a bare number.
+    message = _find_message(choice)
     finish_reason = _find_finish_reason(choice)
-    cut_short = is_partial or not _NORMAL_FINISH_REASONS.fullmatch(finish_reason)
+    if not (message or finish_reason or is_partial):
+        raise _InvalidResponseError("a choice has no message, delta, text or finish_reason")
+    cut_short = is_partial or finish_reason.lower() not in _NORMAL_FINISH_REASONS
     history_message = _normalize_message(message, cut_short)
     return Completion(
         text=_extract_text(message),
@@ -1237,7 +1401,7 @@ def _parse_choice(
         finish_reason=finish_reason or None,
         cut_short=cut_short,
         tool_calls=_parse_tool_calls(history_message),
-        logprobs=_get_field(logprobs, "content", list) if isinstance(logprobs, dict) else [],
+        logprobs=_find_logprobs(choice),
         audio=_decode_audio(message),
         usage=usage,
         headers=headers,
@@ -1249,14 +1413,17 @@ def _parse_choice(
 def _parse_tool_calls(message: Message) -> list[ToolCall]:
     calls = []
     for call in _get_objects(message, "tool_calls"):
-        custom_tool = _get_field(call, "custom", dict)
-        tool = custom_tool or _get_field(call, "function", dict)
-        arguments_json = _encode_json(tool) if custom_tool else _extract_text(tool, "arguments")
+        tool = _get_field(call, "custom", dict)
+        if tool:
+            arguments_json = _encode_json(tool)
+        else:
+            tool = _get_field(call, "function", dict)
+            arguments_json = _extract_text(tool, "arguments")
         calls.append(ToolCall(call.get("id", ""), _get_field(tool, "name", str), arguments_json))
     return _FrozenList(calls)
 
 
-def _get_field(parent: _JsonMapping, key: str, expected_type: type) -> Any:
+def _get_field[T](parent: _JsonMapping, key: str, expected_type: type[T]) -> T:
     """Return a field of the server's data, or the empty value of `expected_type` if it is missing or empty."""
     value = parent.get(key) or expected_type()
     if not isinstance(value, expected_type):
@@ -1283,17 +1450,22 @@ _FIELDS_KEY = "chatreq_fields"  # The only key of a saved request that a plain b
 def _deserialize_fields(document: _JsonMapping) -> _JsonDict:
     """Return the valid fields of a request body, with all its other keys in extra_body."""
     _require_type("a request", document, Mapping, "a JSON object")
-    if len(document) == 1 and isinstance(document.get(_FIELDS_KEY), Mapping):
-        with suppress(TypeError, ValueError):  # Otherwise it is an ordinary unknown key.
+    if document.keys() == {_FIELDS_KEY} and isinstance(document[_FIELDS_KEY], Mapping):
+        try:
             return _validate_fields(document[_FIELDS_KEY])
-    extra_body = _omit_nulls(document)
-    invalid_names = {"extra_body", *_find_unmet_requirements(extra_body)}  # Some servers have a key "extra_body".
+        except TypeError, ValueError:
+            pass  # It is an ordinary unknown key.
+    payload = _omit_nulls(document)
+    excluded_names = {"extra_body", *_find_unmet_requirements(payload)}  # Some servers have a key "extra_body".
     fields: _JsonDict = {}
-    for name in list(extra_body):
-        if name not in invalid_names:
-            with suppress(TypeError, ValueError):  # An unknown name or an invalid value stays in extra_body.
-                fields |= _validate_fields({name: extra_body[name]})
-                del extra_body[name]
+    for name, value in payload.items():
+        if name in excluded_names:
+            continue
+        try:
+            fields |= _validate_fields({name: value})
+        except TypeError, ValueError:
+            pass  # An unknown name or an invalid value goes to extra_body.
+    extra_body = {name: value for name, value in payload.items() if name not in fields}
     return fields | _validate_fields({"extra_body": extra_body or None})
 
 
@@ -1302,9 +1474,12 @@ def _deserialize_fields(document: _JsonMapping) -> _JsonDict:
 _INVALID_JSON_KEY = "invalid_json"  # Invalid arguments are sent back under this key.
 _JSON_STRING = r'"(?:[^"\\]++|\\.)*+"?'
 _NOT_JSON = sentinel("_NOT_JSON")
-_REASONING_KEYS = ("reasoning", "reasoning_content", "reasoning_details", "thinking_blocks")
-_CODE_BLOCK_OR_THINK_TAG = r"""(?x)
-    (?P<think_tag> <think> )
+_REASONING_KEYS = ("reasoning", "reasoning_content", "reasoning_details", "reasoning_items", "thinking_blocks")
+# Servers reject a history that lacks one of these keys, or lose state. Others reject a key that they did not send.
+_HISTORY_KEYS = ("content", "refusal", "function_call", "extra_content", "provider_specific_fields", *_REASONING_KEYS)
+_REASONING_END_TAGS = ("</think>", "</reasoning>")
+_CODE_BLOCK_OR_REASONING_TAG = r"""(?x)
+    (?P<reasoning_tag> <think> | <reasoning> )
     | ```+ [ ]* (?: [a-zA-Z]\w* )?                                  # The opening fence, with an optional language.
       (?P<code> (?: "(?:[^"\\\n]+|\\.)*"? | [^"`]+ | `(?!``) )* )   # Backticks in a string do not close the block.
       (?P<closing_fence> `* )
@@ -1314,10 +1489,13 @@ _decode_json_prefix = _get_json_decoder().raw_decode  # Per chunk, json.loads() 
 
 
 def _decode_json(text: str) -> _JsonDict:
-    """Decode a JSON object from the server, with no surrounding whitespace. Raises ValueError."""
-    if not text.isascii():
-        text.encode()  # This fails on the surrogates that replaced invalid UTF-8.
-    document, end = _decode_json_prefix(text)
+    """Decode a JSON object from the server, with no surrounding whitespace."""
+    try:
+        if not text.isascii():
+            text.encode()  # This fails on the surrogates that replaced invalid UTF-8.
+        document, end = _decode_json_prefix(text)
+    except (ValueError, RecursionError) as cause:
+        raise _InvalidResponseError(f"invalid JSON or UTF-8: {cause}") from cause
     if end < len(text) or not isinstance(document, dict):
         raise _InvalidResponseError("expected one JSON object")
     return document
@@ -1332,30 +1510,64 @@ def _try_parse_json(text: str, parse_float: type = float, strict: bool = False) 
         return _NOT_JSON
 
 
+def _walk_strings(value: object) -> Iterator[tuple[str, str]]:
+    """Yield each string in a JSON value, at any depth, with its own key. The items of a list have the list's key."""
+    pending = [("", value)]  # Recursion would fail on deeply nested data from a server.
+    while pending:
+        key, value = pending.pop()
+        if isinstance(value, dict):
+            pending.extend(value.items())
+        elif isinstance(value, list):
+            pending.extend((key, item) for item in value)
+        elif isinstance(value, str):
+            yield key, value
+
+
 def _select_non_empty(parent: _JsonMapping, *keys: str) -> _JsonDict:
     """Return the items for `keys` (by default, all) except empty values and objects with only empty values."""
     selected = {}
     for key in keys or parent:
         value = parent.get(key)
-        if value and (type(value) is not dict or _select_non_empty(value)):
+        if type(value) is dict and not _select_non_empty(value):
+            continue
+        if value:
             selected[key] = value
     return selected
 
 
 def _is_keepalive(event_type: str, data: str) -> bool:
-    """Return whether an event that is not a JSON object is empty, null, a comment, or of a type such as "ping"."""
+    """Return whether an event is empty, null or a comment, or has a type such as "ping" and no JSON object."""
+    if data.startswith("{") or event_type == "error":
+        return False
     if event_type in ("", "message"):
         return data in ("", "null") or data.startswith(":")
-    return event_type != "error"
+    return True
 
 
-def _find_finish_reason(choice: _JsonDict) -> Any:
-    """Return the finish reason. LiteLLM rewrites a failure to "stop", and keeps the original in another field."""
+def _find_message(choice: _JsonDict) -> _JsonDict:
+    """Return the message, or {}. Some servers send a delta instead, or the "text" of the /completions endpoint."""
+    message = _get_field(choice, "message", dict) or _get_field(choice, "delta", dict)
+    return message or _omit_nulls({"content": choice.get("text")})
+
+
+def _find_finish_reason(choice: _JsonDict) -> str:
+    """Return the finish reason, or "". Gateways rewrite a failure to "stop", and keep the original in another field."""
     reason = _get_field(choice, "finish_reason", str)
-    native_reason = _get_field(_get_field(choice, "provider_specific_fields", dict), "native_finish_reason", str)
-    if reason == "stop" and not _NORMAL_FINISH_REASONS.fullmatch(native_reason):
-        return native_reason
+    native_reasons = [
+        _get_field(choice, "native_finish_reason", str),  # OpenRouter
+        _get_field(_get_field(choice, "provider_specific_fields", dict), "native_finish_reason", str),  # LiteLLM
+    ]
+    for candidate in [reason, *native_reasons]:
+        if candidate.lower() not in _NORMAL_FINISH_REASONS:
+            return candidate
     return reason
+
+
+def _find_logprobs(choice: _JsonDict) -> list[_JsonDict]:
+    logprobs = choice.get("logprobs")
+    if not isinstance(logprobs, dict):  # Some servers send a bare number.
+        return []
+    return _get_field(logprobs, "content", list)
 
 
 def _extract_text(parent: _JsonMapping, key: str = "content", part_type: str = "text") -> str:
@@ -1392,7 +1604,7 @@ def _decode_audio(message: _JsonDict) -> bytes:
     return b"".join(base64.b64decode(fragment, padded=False) for fragment in encoded.split("="))
 
 
-def _find_usage(document: _JsonDict) -> Any:
+def _find_usage(document: _JsonDict) -> _JsonDict:
     """Return the usage of a response or chunk. Groq sends it in "x_groq", and Moonshot in a choice."""
     for parent in _list_status_objects(document):
         if parent.get("usage"):
@@ -1407,7 +1619,7 @@ def _list_status_objects(document: _JsonDict) -> list[_JsonDict]:
 
 def _normalize_message(message: _JsonDict, cut_short: bool) -> Message:
     """Return the assistant message for the history: the keys that servers require, and none that they may reject."""
-    fields = _select_non_empty(message, "content", "refusal", "function_call", "extra_content", *_REASONING_KEYS)
+    fields = _select_non_empty(message, *_HISTORY_KEYS)
     if not isinstance(fields.get("content"), list):
         fields["content"] = _extract_text(message)
     audio = _select_non_empty(_get_field(message, "audio", dict), "id")
@@ -1433,8 +1645,8 @@ def _normalize_tool_calls(message: _JsonDict, cut_short: bool) -> list[_JsonDict
             tool = _get_field(call, tool_type, dict)
             if tool_type == "function":
                 tool = _normalize_function(tool, cut_short)
-            call_id = call.get("id") or None
-            if not isinstance(call_id, str) or call_id in calls:
+            call_id = call.get("id")
+            if not (call_id and isinstance(call_id, str)) or call_id in calls:
                 call_id = f"call_{os.urandom(12).hex()}"
             calls[call_id] = {
                 "id": call_id,
@@ -1455,13 +1667,19 @@ def _normalize_function(function: _JsonDict, cut_short: bool) -> _JsonDict:
     if not isinstance(arguments, dict) or (cut_short and not arguments):  # It must not run with its defaults.
         text = _encode_json({_INVALID_JSON_KEY: text})
     elif _try_parse_json(text, strict=True) != arguments:
-        # Only the strings are encoded again, to escape raw newlines. Encoding a number again could round it.
-        text = re.sub(
-            rf"({_JSON_STRING})|\s",
-            lambda match: _encode_json(_try_parse_json(match[1])) if match[1] else "",
-            object_text,
-        )
+        text = _reencode_strings(object_text)
     return {"name": _get_field(function, "name", str), "arguments": text}
+
+
+def _reencode_strings(text: str) -> str:
+    """Return JSON `text` with the raw newlines in its strings escaped. Encoding its numbers again could round them."""
+
+    def encode_token(match: re.Match[str]) -> str:
+        if match[0].isspace():
+            return ""
+        return _encode_json(_try_parse_json(match[0]))
+
+    return re.sub(rf"{_JSON_STRING}|\s", encode_token, text)
 
 
 def _unwrap_arguments(text: str) -> str:
@@ -1469,19 +1687,21 @@ def _unwrap_arguments(text: str) -> str:
     text = re.sub(r"^\s*\{\s*\}(?=\s*\{)", "", text).strip()
     if text in ("", "null"):
         return "{}"
-    with suppress(ValueError, RecursionError):
+    try:
         first_value, end = _get_json_decoder(strict=False).raw_decode(text)
-        if isinstance(first_value, str) and end == len(text):
-            return first_value
-        if _try_parse_json(text[end:]) == first_value:
-            return text[:end]
+    except ValueError, RecursionError:
+        return text
+    if isinstance(first_value, str) and end == len(text):
+        return first_value
+    if _try_parse_json(text[end:]) == first_value:
+        return text[:end]
     return text
 
 
 class _ListAccumulator(list[_JsonDict]):
     """Merges a list field. In some lists, a new item is only the next fragment of an earlier one."""
 
-    def __init__(self, previous_text: object):
+    def __init__(self, previous_text: object) -> None:
         self._calls_by_index: dict[object, _JsonDict] = {}  # The index None is the latest call.
         if previous_text:  # Content may switch between a string and a list of parts.
             self.append({"type": "text", "text": previous_text})
@@ -1505,18 +1725,28 @@ class _ListAccumulator(list[_JsonDict]):
         if call is None or _starts_new_call(call, delta):
             call = {}
             self.append(call)
-        self._calls_by_index[index] = self._calls_by_index[None] = call
+        self._calls_by_index[index] = call
+        self._calls_by_index[None] = call
         return call
 
     def _select_block(self, delta: _JsonDict) -> _JsonDict:
-        block = self[-1] if self else {}
-        has_same_position = _select_non_empty(block, "type", "index") == _select_non_empty(delta, "type", "index")
-        # A signature is valid only for the text before it, so further text or another signature starts a new block.
-        signature = _select_non_empty(block, "signature")
-        follows_signature = signature and _select_non_empty(delta, "signature", *_TEXT_KEYS) not in ({}, signature)
-        if _TEXT_KEYS.isdisjoint(block) or follows_signature or not has_same_position:
+        if not self or _starts_new_block(self[-1], delta):
             self.append({})
         return self[-1]
+
+
+def _starts_new_block(block: _JsonDict, delta: _JsonDict) -> bool:
+    """Return whether `delta` does not continue `block`, which is a content part or a block of reasoning."""
+    if _TEXT_KEYS.isdisjoint(block):
+        return True
+    if _select_non_empty(block, "type", "index") != _select_non_empty(delta, "type", "index"):
+        return True
+    signature = block.get("signature")
+    if not signature:
+        return False
+    # A signature is valid only for the text before it, so further text or another signature starts a new block.
+    has_text = any(delta.get(key) for key in _TEXT_KEYS)
+    return has_text or delta.get("signature") not in (None, "", signature)
 
 
 def _starts_new_call(call: _JsonDict, delta: _JsonDict) -> bool:
@@ -1530,49 +1760,50 @@ def _starts_new_call(call: _JsonDict, delta: _JsonDict) -> bool:
     if call.get("id"):
         return delta.get("id") not in (None, "", call["id"])
     # Without ids, a call ends when its arguments are complete. The first test avoids parsing them for each fragment.
-    could_be_start = _extract_text(function, "arguments").lstrip()[:1] in ("", "{")
-    return could_be_start and _try_parse_json(_extract_text(_join_fragments(previous), "arguments")) is not _NOT_JSON
-
-
-def _has_end_marker(message: _JsonDict) -> object:
-    """Return whether a message with no finish reason is visibly complete, by its audio or its tool calls."""
-    calls = _parse_tool_calls(_normalize_message(message, cut_short=True))
-    try:
-        return [call.arguments for call in calls] or _get_field(message, "audio", dict).get("expires_at")
-    except OutputError:  # The arguments of a call are truncated, or are only a placeholder.
+    fragment = _extract_text(function, "arguments").lstrip()
+    if fragment and not fragment.startswith("{"):
         return False
+    previous_arguments = _extract_text(_join_fragments(previous), "arguments")
+    return _try_parse_json(previous_arguments) is not _NOT_JSON
 
 
-def _parse_partial(accumulator: _ChunkAccumulator, headers: HTTPMessage) -> Completion:
-    """Parse an incomplete response, without the fields in which a server's error could quote a credential."""
+def _has_end_marker(message: _JsonDict) -> bool:
+    """Return whether a message with no finish reason is visibly complete, by its tool calls or its audio."""
+    calls = _parse_tool_calls(_normalize_message(message, cut_short=True))
+    if calls:
+        return all(_has_valid_arguments(call) for call in calls)
+    return bool(_get_field(message, "audio", dict).get("expires_at"))
+
+
+def _has_valid_arguments(call: ToolCall) -> bool:
     try:
-        snapshot = accumulator.build_snapshot()
-        document = _select_non_empty(snapshot, "id", "object", "created", "model", "usage")
-        document["choices"] = [
-            _select_non_empty(choice, "index", "message", "logprobs", "finish_reason")
-            for choice in _get_objects(snapshot, "choices")
-        ]
-        return _parse_completion(document, headers, is_partial=True)
-    except _READ_ERRORS:  # Keep the text, even if other fields are invalid.
-        return _parse_choice({"text": "".join(accumulator.text_fragments)}, {}, {}, headers, is_partial=True)
+        _ = call.arguments
+    except OutputError:  # They are truncated, or are only a placeholder.
+        return False
+    return True
+
+
+def _remove_error_fields(snapshot: _JsonDict) -> _JsonDict:
+    """Return an incomplete response without the fields in which a server's error could quote a credential."""
+    document = _select_non_empty(snapshot, "id", "object", "created", "model", "usage")
+    document["choices"] = [
+        _select_non_empty(choice, "index", "message", "logprobs", "finish_reason")
+        for choice in _get_objects(snapshot, "choices")
+    ]
+    return document
 
 
 def _extract_json(completion: Completion, parse_float: type = float) -> Any:
-    """Parse the complete text; else the text after the last </think>; else the one JSON code block in that."""
-    final_text = completion.text.rpartition("</think>")[2]
+    """Parse the complete text; else the text after the reasoning; else the one JSON code block in that."""
+    final_text = completion.text
+    for tag in _REASONING_END_TAGS:
+        _, _, final_text = final_text.rpartition(tag)
     for text in (completion.text, final_text):
         value = _try_parse_json(text, parse_float)
         if value is not _NOT_JSON:
             return value
-    values: list[object] = []
-    for match in re.finditer(_CODE_BLOCK_OR_THINK_TAG, final_text):
-        if match["think_tag"] or (completion.cut_short and not match["closing_fence"]):
-            values = []  # The output is unfinished, so an earlier block may not be final.
-            break
-        value = _try_parse_json(match["code"], parse_float)
-        if value is not _NOT_JSON and value not in values[:2]:
-            values.append(value)
-    if len(values) == 1:
+    values = _parse_code_blocks(final_text, completion.cut_short, parse_float)
+    if values and all(value == values[0] for value in values):
         return values[0]
     if completion.refusal:
         raise OutputError(f"the model refused: {completion.refusal}", completion)
@@ -1580,81 +1811,139 @@ def _extract_json(completion: Completion, parse_float: type = float) -> Any:
     raise OutputError(f"{problem}: {completion.text!r:.200}", completion)
 
 
+def _parse_code_blocks(text: str, cut_short: bool, parse_float: type) -> list[Any]:
+    """Return the value of each Markdown code block that holds JSON. If `text` is unfinished, none of them is final."""
+    values = []
+    for match in re.finditer(_CODE_BLOCK_OR_REASONING_TAG, text):
+        if match["reasoning_tag"] or (cut_short and not match["closing_fence"]):
+            return []
+        value = _try_parse_json(match["code"], parse_float)
+        if value is not _NOT_JSON:
+            values.append(value)
+    return values
+
+
 # --- Retries
 
-_BILLING_ERROR = r"(type|code)\W++(insufficient_quota|billing_not_active|credit_balance_exhausted|\S{,64}spend_limit)"
+_TRANSIENT_STATUSES = {408, 409, 429}  # So is every status from 500 up.
+_BILLING_CODES = {"insufficient_quota", "billing_not_active", "credit_balance_exhausted"}
 _MAX_RETRY_DELAY = 120
 _INITIAL_BACKOFF = 0.5
 _MAX_BACKOFF_DOUBLINGS = 4
 
 
-def _calculate_retry_delay(error: ChatError, retry_count: int) -> float:
-    """Return the seconds to wait before the next attempt, or infinity if `error` is permanent."""
-    # Jitter keeps many clients from retrying at the same time.
-    backoff: float = _INITIAL_BACKOFF * 2 ** min(retry_count, _MAX_BACKOFF_DOUBLINGS) * random.uniform(0.75, 1)
-    if not isinstance(error, APIError):
-        return backoff if error._is_retryable else math.inf
-    is_transient = error.status in (408, 409, 429) or error.status >= 500
+def _should_retry(error: APIError) -> bool:
+    """Return whether the same request may succeed soon."""
+    for code in _find_strings(error.body, "type", "code"):
+        if code in _BILLING_CODES or "spend_limit" in code:
+            return False
+    if _find_requested_delay(error) > _MAX_RETRY_DELAY:
+        return False
     override = error.headers.get("x-should-retry", "").lower()
-    should_retry = {"true": True, "false": False}.get(override, is_transient)
-    if not should_retry or re.search(_BILLING_ERROR, str(error.body)):
-        return math.inf
-    body_delay = re.search(r"retryDelay\W+([\d.]+)s", str(error.body))
-    return (
-        _parse_delay(error.headers.get("retry-after-ms")) / 1000
-        or _parse_delay(error.headers.get("retry-after"))
-        or _parse_delay(body_delay and body_delay[1])
-        or backoff
-    )
+    if override in ("true", "false"):
+        return override == "true"
+    return error.status in _TRANSIENT_STATUSES or error.status >= 500
 
 
-def _parse_delay(text: Any) -> float:
+def _find_strings(body: object, *keys: str) -> list[str]:
+    """Return the strings that an error's body has under `keys`, at any depth."""
+    return [text for key, text in _walk_strings(body) if key in keys]
+
+
+def _find_requested_delay(error: APIError) -> float:
+    """Return the seconds that the server asks the client to wait, or 0."""
+    delays = [
+        _parse_delay(error.headers.get("retry-after-ms", "")) / 1000,
+        _parse_delay(error.headers.get("retry-after", "")),
+    ]
+    for duration in _find_strings(error.body, "retryDelay"):  # Gemini sends a duration such as "2.5s".
+        delays.append(_parse_delay(duration.removesuffix("s")))
+    return next((delay for delay in delays if delay > 0), 0)
+
+
+def _parse_delay(text: str) -> float:
     """Parse a number of seconds, or an HTTP date as the time until then. Return 0 for anything else."""
-    with suppress(TypeError, ValueError):
-        return max(0, float(text))
-    with suppress(TypeError, ValueError, OverflowError):
-        return max(0, mktime_tz(parsedate_tz(text)) - time.time())
-    return 0
+    try:
+        return float(text)
+    except ValueError:
+        date_fields = parsedate_tz(text)
+    if date_fields is None:
+        return 0
+    try:
+        return mktime_tz(date_fields) - time.time()
+    except ValueError, OverflowError:  # The year is out of range.
+        return 0
+
+
+def _calculate_backoff(retry_count: int) -> float:
+    jitter = random.uniform(0.75, 1)  # This keeps many clients from retrying at the same time.
+    return _INITIAL_BACKOFF * math.pow(2, min(retry_count, _MAX_BACKOFF_DOUBLINGS)) * jitter
+
+
+def _wait_for_retry(request: _Request, delay: float) -> None:
+    """Wait for `delay` seconds. Raise TransportError as soon as the call is cancelled."""
+    if request.cancel is None:
+        time.sleep(delay)
+    elif request.cancel.wait(delay):
+        raise _make_transport_error(request, _IncompleteResponseError(_CANCELLED))
 
 
 # --- Redaction
 
-_CREDENTIAL_NAME = r"""(?xi)
-    ( keys? | token | secrets? | signature | pass(word|wd|phrase) | cookie | credentials? | auth(orization|entication)
-    | (^|[\W_]) (sig|pass|auth)
-    | ^code
-    ) $
-"""
-_EMBEDDED_CREDENTIAL = r'[\s="]([^\s;="]{8,}+)(?!=[^=;])'  # A bearer token or a cookie's value, but not its name.
-_ESCAPE_SEQUENCE = (
-    r"\\{1,8}+(?:ud[89ab]\w\w\\+)?(?:u\w{4}|.)?"  # One character in JSON, which may be nested in other JSON.
-    r"|%\w\w(?:%[89abAB]\w)*"  # One UTF-8 character in a URL.
-)
-_WORD_START = r"(?:(?<![\w\\])|(?<=\\[nrt]))"  # In JSON text, a word may follow an escaped newline.
+_CREDENTIAL_SUFFIXES = (
+    "key", "keys", "token", "secret", "secrets", "credential", "credentials",
+    "auth", "authorization", "authentication", "cookie", "code", "sig", "signature",
+    "pass", "passwd", "password", "passphrase", "connectionstring",
+)  # fmt: skip
 _MIN_CREDENTIAL_LENGTH = 8  # A shorter value, such as "ollama", may also be an ordinary word.
+_CONFIDENTIAL_ARGUMENTS = {"base_url", "headers", "query_params", "extra_body", "params", "a request"}
+_ESCAPED_CHARACTER = r"""
+    \\{1,8}+ (?: ud[89ab]\w\w \\+ )? (?: u\w{4} | . )?  # In JSON, which may be nested in other JSON.
+    | %\w\w (?: %[89abAB]\w )*                          # In a URL, as UTF-8.
+    | \+                                                # A space in a query.
+"""
+_WORD_START = r"(?:(?<![\w\\])|(?<=\\[nrt]))"  # In JSON text, a word may follow an escaped newline.
 
 
-def _find_credentials(value: object, name: str = "") -> Iterator[str]:
-    """Yield each string in a JSON value whose own `name` marks it as a credential. A list's items share its name."""
-    if isinstance(value, dict):
-        for key, item in value.items():
-            yield from _find_credentials(item, key)
-    elif isinstance(value, list):
-        for item in value:
-            yield from _find_credentials(item, name)
-    elif isinstance(value, str) and len(value) >= _MIN_CREDENTIAL_LENGTH and re.search(_CREDENTIAL_NAME, name):
-        yield value
-        yield from re.findall(_EMBEDDED_CREDENTIAL, value)
+def _find_credentials(value: object) -> set[str]:
+    """Return the strings in a JSON value whose own key marks them as credentials, and their parts."""
+    candidates = []
+    for key, text in _walk_strings(value):
+        name = key.lower().replace("-", "").replace("_", "")
+        if name.endswith(_CREDENTIAL_SUFFIXES):
+            candidates += [text, *_split_credential(text)]
+    return {text for text in candidates if len(text) >= _MIN_CREDENTIAL_LENGTH}
+
+
+def _split_credential(text: str) -> Iterator[str]:
+    """Yield the parts that a server may quote alone: the token of "Bearer token", and each value of "a=1; b=2"."""
+    for item in text.replace(";", " ").split():
+        yield item
+        _, _, value = item.partition("=")
+        yield value.strip('"=')
 
 
 def _redact_credentials(text: str, credentials: Iterable[str]) -> str:
     """Replace each of `credentials` with ***, even if JSON or a URL has escaped some of its characters."""
     for credential in sorted(credentials, key=len, reverse=True):  # One may be a part of another.
-        pattern = re.sub("[^a-zA-Z0-9]", lambda match: f"(?:{re.escape(match[0])}|{_ESCAPE_SEQUENCE})", credential)
+        pattern = "".join(map(_build_character_pattern, credential))
         if len(credential) < _MIN_CREDENTIAL_LENGTH:
             pattern = rf"{_WORD_START}{pattern}(?!\w)"
         text = re.sub(pattern, "***", text)
     return text
+
+
+def _build_character_pattern(character: str) -> str:
+    if character.isascii() and character.isalnum():
+        return character
+    return f"(?x:{re.escape(character)}|{_ESCAPED_CHARACTER})"
+
+
+def _describe_value(name: str, value: object) -> str:
+    """Describe the invalid value of the argument `name`. If it may hold a credential, give only its type."""
+    if name in _CONFIDENTIAL_ARGUMENTS or isinstance(value, Mapping):
+        return type(value).__name__
+    return f"{value!r:.80}"
 
 
 def _format_request(class_name: str, fields: _JsonDict) -> str:
@@ -1664,102 +1953,125 @@ def _format_request(class_name: str, fields: _JsonDict) -> str:
     return _redact_credentials(f"{class_name}({arguments})", credentials)
 
 
+def _is_logging_traffic() -> bool:
+    # If nothing has imported logging, nothing has enabled the logger, and the import can be avoided.
+    return "logging" in sys.modules and logging.getLogger("chatreq").isEnabledFor(logging.DEBUG)
+
+
+def _log_traffic(request: _Request, text: str) -> None:
+    if _is_logging_traffic():
+        logging.getLogger("chatreq").debug("%s", _redact_credentials(text, request.credentials))
+
+
+def _log_request(request: _Request) -> None:
+    if _is_logging_traffic():  # Decoding a long body is slow.
+        _log_traffic(request, f"> POST {_describe_destination(request)} {request.body.decode()}")
+
+
+def _log_lines(request: _Request, lines: Iterator[str]) -> Iterator[str]:
+    """Yield the `lines` of a response, and log each one that is not blank."""
+    for line in lines:
+        if not line.isspace():
+            _log_traffic(request, f"< {line.rstrip()}")
+        yield line
+
+
 # --- Error construction
 
+_CANCELLED = "the call was cancelled"
+_CLOSED = "the stream was closed before it was complete"
 _TRUNCATED = "connection closed before the response was complete"
 _NO_FINISH_REASON = (
-    "the stream is truncated: [DONE] arrived before a finish reason; "
-    'if this server never sends one, set stream_options({"include_usage": True})'
+    "the stream is truncated: [DONE] arrived before each choice had a finish reason; "
+    'if this server never sends one, request one choice and set stream_options({"include_usage": True})'
 )
+_TOO_MANY_CHOICES = f"the response exceeds the limit of {_MAX_CHOICES:,} choices"
 _MAX_EXCERPT_LENGTH = 400
-_PERMANENT_FAILURE_HINTS = {  # A regex for each connection failure that is never retried, and its remedy.
-    "CERTIFICATE_VERIFY_FAILED": (
-        "if the issuer is unknown, set SSL_CERT_FILE to its CA file; if it is trusted but fails the strict X.509 "
-        "checks, as some corporate CAs do, pass an ssl_context without VERIFY_X509_STRICT"
-    ),
-    "_ALERT_": "the server rejected the TLS handshake; check the host name, or a client certificate in ssl_context",
-    "WRONG_VERSION_NUMBER|RECORD_LAYER_FAILURE": "this port does not use TLS; try http://",
-    "Tunnel connection failed: 40[37]": "check the proxy credentials in https_proxy, or set no_proxy",
-}
+# The keys that lead to a server's message, to the field that it rejects ("loc"), and to the root cause ("raw").
+_ERROR_MESSAGE_KEYS = ("error", "message", "detail", "loc", "msg", "metadata", "raw", "x_groq", "choices")
 
 
-class _Diagnostics:
-    """Builds the log records and public errors of one attempt, and redacts its credentials in them."""
-
-    def __init__(self, request: Request, api_key: str, extra_body: object):
-        self._request = request
-        self._api_key = api_key
-        self._extra_body = extra_body
-        self.is_logging = "logging" in sys.modules and logging.getLogger("chatreq").isEnabledFor(logging.DEBUG)
-
-    def log_line(self, prefix: str, value: object) -> None:
-        if self.is_logging:
-            logging.getLogger("chatreq").debug("%s", _redact_credentials(f"{prefix} {value}", self._credentials))
-
-    def make_transport_error(self, failure: Exception) -> TransportError:
-        reason = _TRUNCATED if isinstance(failure, IncompleteRead) else str(failure)
-        hint = "".join(hint for pattern, hint in _PERMANENT_FAILURE_HINTS.items() if re.search(pattern, reason))
-        error = TransportError(self._format_message("no complete response", hint, reason))
-        error._is_retryable = isinstance(failure, _ConnectError) and not hint
-        return error
-
-    def make_api_error(self, response: _Response, text: str, failure: Exception | None = None) -> APIError:
-        """Return the error for the server's `text`. With a 2xx status, `failure` says why it is not a completion."""
-        try:
-            # Only strings are redacted, so that an API key such as "null" leaves the JSON valid.
-            body = json.loads(
-                re.sub(_JSON_STRING, lambda match: _redact_credentials(match[0], self._credentials), text)
-            )
-            text = _extract_error_message(body)
-        except ValueError, RecursionError:
-            body = _redact_credentials(text, self._credentials)
-        hint = _find_hint(self._request, response) or (failure and f"not a completion: {failure}")
-        message = self._format_message(f"HTTP {response.status}", hint, text)
-        return APIError(message, response.status, body, response.headers)
-
-    @property
-    def destination(self) -> str:
-        url = _strip_query(self._request.full_url)
-        if self._request.host != urlsplit(url).netloc:
-            return f"{url} through the proxy {self._request.host}"
-        return url
-
-    @functools.cached_property
-    def _credentials(self) -> set[str]:
-        query = parse_qs(self._request.full_url.partition("?")[2])
-        return {self._api_key, *_find_credentials([self._request.headers, query, self._extra_body])} - {""}
-
-    def _format_message(self, summary: str, hint: object, detail: str) -> str:
-        """Return one printable line, with the URL and the start of `detail`."""
-        detail = _redact_credentials(detail, self._credentials)  # Truncating first could leave a part of a credential.
-        if re.match(r"(?i)\s*<(!|html)", detail):
-            detail = re.sub("<[^<>]*>", " ", detail)
-        excerpt = " ".join(detail.split(maxsplit=_MAX_EXCERPT_LENGTH))[:_MAX_EXCERPT_LENGTH]
-        hint = f" ({hint})" if hint else ""
-        message = f"{summary} from {self.destination}{hint}: {excerpt or '(no text)'}"
-        return _redact_credentials("".join(filter(str.isprintable, message)), self._credentials)
+def _make_transport_error(request: _Request, failure: Exception) -> TransportError:
+    hint = failure.hint if isinstance(failure, _IncompleteResponseError) else ""
+    reason = _TRUNCATED if isinstance(failure, IncompleteRead) else str(failure)
+    return TransportError(_format_error_message(request, "no complete response", hint, reason))
 
 
-def _read_error_body(response: _Response, diagnostics: _Diagnostics) -> str:
+def _make_api_error(request: _Request, response: _Response, text: str, failure: Exception | None = None) -> APIError:
+    """Return the error for the server's `text`. With a 2xx status, `failure` says why it is not a completion."""
+
+    def redact_string(match: re.Match[str]) -> str:
+        return _redact_credentials(match[0], request.credentials)
+
+    try:
+        # Only strings are redacted, so that an API key such as "null" leaves the JSON valid.
+        body = json.loads(re.sub(_JSON_STRING, redact_string, text))
+        detail = _extract_error_message(body)
+    except ValueError, RecursionError:
+        body = _redact_credentials(text, request.credentials)
+        detail = body
+    hint = _find_hint(request, response)
+    if failure is not None and not hint:
+        hint = f"not a completion: {failure}"
+    message = _format_error_message(request, f"HTTP {response.status}", hint, detail)
+    return APIError(message, response.status, body, response.headers)
+
+
+def _find_cause(failure: Exception) -> BaseException | None:
+    """Return the __cause__ for the public error: the original exception, unless it may quote a credential."""
+    if isinstance(failure, OSError):
+        return failure
+    if isinstance(failure, HTTPException):  # Its context quotes the server's bytes.
+        return None
+    return failure.__cause__
+
+
+def _format_error_message(request: _Request, summary: str, hint: str, detail: str) -> str:
+    """Return one printable line, with the URL and the start of `detail`."""
+    detail = _redact_credentials(detail, request.credentials)  # Truncating first could leave a part of a credential.
+    if detail.lstrip().lower().startswith(("<!", "<html")):
+        detail = re.sub("<[^<>]*>", " ", detail)
+    excerpt = " ".join(detail.split(maxsplit=_MAX_EXCERPT_LENGTH))[:_MAX_EXCERPT_LENGTH]
+    message = f"{summary} from {_describe_destination(request)}"
+    if hint:
+        message += f" ({hint})"
+    message += f": {excerpt or '(no text)'}"
+    printable_message = "".join(filter(str.isprintable, message))
+    return _redact_credentials(printable_message, request.credentials)
+
+
+def _describe_destination(request: Request) -> str:
+    url = _strip_query(request.full_url)
+    if request.host != urlsplit(url).netloc:
+        return f"{url} through the proxy {request.host}"
+    return url
+
+
+def _read_error_body(request: _Request, response: _Response) -> str:
     """Return as much of an error response's body as arrives. If it is an event, return the event's data."""
-    data = bytearray()
-    with closing(response), suppress(OSError, HTTPException):
-        for block in iter(response.body.read1, b""):
-            data += block
+    data = io.BytesIO()
+    try:
+        while block := response.body.read1():
+            data.write(block)
         response.release()
-    text = data.decode("utf-8-sig", "replace")
-    diagnostics.log_line("<", text)
-    if _FIELD_LINE.match(text.lstrip()):
-        for _, event_data, _ in _parse_events(io.StringIO(text[:_MAX_EVENT_LINES], newline=None)):
+    except OSError, HTTPException:
+        pass  # The status is still worth reporting.
+    finally:
+        response.close()
+    text = data.getvalue().decode("utf-8-sig", "replace")
+    _log_traffic(request, f"< {text}")
+    if _is_field_line(text.lstrip()):
+        for _, event_data, _ in _parse_events(io.StringIO(text, newline=None)):
             return event_data
     return text
 
 
 def _find_hint(request: Request, response: _Response) -> str:
     """Return a remedy for a failure that the server's own message does not explain, or ""."""
-    if response.status == 401 and not {"Authorization", "Api-key"} & request.headers.keys():
+    has_key = request.has_header("Authorization") or request.has_header("Api-key")
+    if response.status == 401 and not has_key:
         return "no Authorization was sent: pass api_key, or set both OPENAI_API_KEY and OPENAI_BASE_URL for this server"
-    if response.status == 404 and re.match("[^/]*//[^/]*/chat/completions", request.full_url):
+    if response.status == 404 and urlsplit(_strip_query(request.full_url)).path == _ENDPOINT_PATH:
         return "base_url has no path; most servers require /v1"
     encoding = response.headers.get("content-encoding", "identity")
     if encoding != "identity":
@@ -1779,8 +2091,10 @@ def _reject_reported_error(document: _JsonDict) -> None:
 def _extract_error_message(error: object) -> str:
     """Return the server's message from an error in any of the common formats."""
     if isinstance(error, dict):
-        fields = _select_non_empty(error, "error", "message", "detail", "msg", "metadata", "raw", "x_groq", "choices")
-        error = list(fields.values()) or json.dumps(error, ensure_ascii=False)
+        fields = _select_non_empty(error, *_ERROR_MESSAGE_KEYS)
+        if not fields:
+            return json.dumps(error, ensure_ascii=False)
+        error = list(fields.values())
     if isinstance(error, list):
         return ": ".join(map(_extract_error_message, error))
     return str(error)
@@ -1788,61 +2102,86 @@ def _extract_error_message(error: object) -> str:
 
 # --- URLs and proxies
 
-_LOOPBACK_HOST = r"(.+\.)?localhost\.?|(::ffff:)?127[.0-9]+|::1|0\.0\.0\.0"
-_PROXY_URL = r"""(?xi)
-    ( https?:// | (?! [\w+.-]+ :/ ) )          # The scheme is HTTP or absent.
-    (.*@)? ( \[.*\] | [^/:@]* ) (:\d*)? (/.*)?  # Credentials, host, port and path.
-"""
+_DEFAULT_BASE_URL = "https://api.openai.com/v1"
+_ENDPOINT_PATH = "/chat/completions"
+_DEFAULT_PORTS = {"http": 80, "https": 443}
+
+
+def _get_default_base_url() -> str:
+    return os.environ.get("OPENAI_BASE_URL", "").strip(_PADDING) or _DEFAULT_BASE_URL
 
 
 def _resolve_url(base_url: str | None) -> str:
     """Return the endpoint's URL. The ValueError does not quote `base_url`, which may contain a credential."""
     if base_url is None:
-        base_url = os.environ.get("OPENAI_BASE_URL", "").strip() or "https://api.openai.com/v1"
+        base_url = _get_default_base_url()
     _require_type("base_url", base_url, str, "a string")
-    address, _, query = base_url.strip(_PADDING).partition("#")[0].partition("?")  # urlsplit() caches its argument.
-    with suppress(ValueError):  # An invalid port or IP address.
-        url = urlsplit(address)
-        default_port = ":443" if url.scheme == "https" else ":80"
-        origin = f"{url.scheme}://{url.netloc}".lower().removesuffix(default_port)
-        path = quote(url.path, "/%:@=,+;!$&'()*").rstrip("/").removesuffix("/chat/completions")
-        if re.fullmatch(r"https?://[\w\[][\w.:%\]-]*", origin) and url.port != 0:
-            return f"{origin}{path}/chat/completions?{query}"
-    raise ValueError("base_url (or OPENAI_BASE_URL) must be http(s)://host[:port]/path, with no user name or password")
+    base_url, _, _ = base_url.strip(_PADDING).partition("#")
+    address, _, query = base_url.partition("?")
+    origin = _parse_origin(address)
+    if origin is None:
+        raise ValueError("base_url (or OPENAI_BASE_URL) must be http(s)://host[:port]/path, with no user or password")
+    path = quote(urlsplit(address).path, safe="/%:@=,+;!$&'()*")
+    url = origin + path.rstrip("/").removesuffix(_ENDPOINT_PATH) + _ENDPOINT_PATH
+    if query:  # It may be signed, so only the characters that HTTP forbids are encoded.
+        url += "?" + quote(query, safe=string.punctuation)
+    return url
+
+
+def _parse_origin(url: str) -> str | None:
+    """Return "scheme://host[:port]" in a form that can be compared, or None if `url` is not a plain HTTP(S) URL."""
+    try:
+        parts = urlsplit(_strip_query(url))
+        port = parts.port
+    except ValueError:  # The port or the IPv6 address is invalid.
+        return None
+    if parts.scheme not in _DEFAULT_PORTS or not parts.hostname or port == 0:
+        return None
+    if "@" in parts.netloc or " " in parts.netloc or not parts.netloc.isprintable():
+        return None
+    authority = parts.netloc.lower().removesuffix(f":{_DEFAULT_PORTS[parts.scheme]}")
+    return f"{parts.scheme}://{authority}"
 
 
 def _add_query_params(url: str, query_params: _StringMapping) -> str:
-    """Return `url` with `query_params`, which replace any parameters of the same names."""
+    """Return `url` with `query_params`, which replace any parameters of the same names. The others stay as written."""
+    if not query_params:
+        return url
     address, _, query = url.partition("?")
-    if not (query or query_params):
-        return address
-    merged = {**parse_qs(query, keep_blank_values=True), **query_params}
-    return f"{address}?{urlencode(merged, doseq=True, quote_via=quote)}"
+    parameters = []
+    for parameter in query.split("&"):
+        name, _, _ = parameter.partition("=")
+        if parameter and unquote_plus(name) not in query_params:
+            parameters.append(parameter)
+    parameters.append(urlencode(query_params, quote_via=quote))
+    return f"{address}?{'&'.join(parameters)}"
 
 
 def _strip_query(url: str) -> str:
-    """Return `url` for a diagnostic, without the query, which may contain a credential."""
+    """Return `url` without the query, whose credentials must not reach a diagnostic or the cache of urlsplit()."""
     return url.partition("?")[0]
 
 
 def _read_environment(url: str, name: str) -> str:
     """Return the environment variable `name` if `url` has the scheme, host and port of the default URL, else ""."""
-    with suppress(ValueError):
-        if url.split("/")[:3] == _resolve_url(None).split("/")[:3]:
-            return os.environ.get(name, "")
-    return ""
+    if _parse_origin(url) != _parse_origin(_get_default_base_url()):
+        return ""
+    return os.environ.get(name, "")
 
 
 def _build_headers(url: str, custom_headers: _StringMapping) -> dict[str, str]:
     """Return the headers that are the same for each request. Those with empty values are not sent."""
-    headers = {
+    _require_type("headers", custom_headers, Mapping, "a dict of strings")
+    default_headers = {
         "User-Agent": f"chatreq/{__version__}",  # Several providers reject urllib's.
         "OpenAI-Organization": _read_environment(url, "OPENAI_ORG_ID"),
         "OpenAI-Project": _read_environment(url, "OPENAI_PROJECT_ID"),
-        **custom_headers,
     }
-    headers = {str.strip(name).title(): _validate_header_value(name, value) for name, value in headers.items()}
-    if headers.keys() & {"Content-Length", "Transfer-Encoding"}:
+    headers = {}
+    for name, value in [*default_headers.items(), *custom_headers.items()]:
+        _require_type("headers", name, str, "a dict with string keys")
+        headers[name.strip().title()] = _validate_header_value(name, value)
+    if "Content-Length" in headers or "Transfer-Encoding" in headers:
         raise ValueError("headers must not contain Content-Length or Transfer-Encoding, which the body determines")
     return headers
 
@@ -1860,20 +2199,64 @@ def _validate_header_value(name: str, value: object) -> str:
 def _find_proxies(url: str) -> dict[str, str]:
     """Return the system's proxy for `url`, in the format of ProxyHandler. A loopback host never has one."""
     server = urlsplit(_strip_query(url))
-    host = str(server.hostname)
-    if re.fullmatch(_LOOPBACK_HOST, host) or proxy_bypass(server.netloc):
+    host = server.hostname or ""
+    if _is_loopback(host) or proxy_bypass(server.netloc):
         return {}
     proxies = getproxies()
-    for entry in re.split(r"[,\s]", proxies.get("no", "")):  # urllib ignores ranges, such as 10.0.0.0/8.
-        with suppress(ValueError):
-            if ip_address(host) in ip_network(entry, strict=False):
-                return {}
-    proxy = proxies.get(server.scheme, "").strip()
+    if _is_in_ranges(host, proxies.get("no", "")):
+        return {}
+    for prefix in (server.scheme, "all"):  # urllib ignores all_proxy.
+        proxy = proxies.get(prefix, "").strip()
+        if proxy:
+            return {server.scheme: _validate_proxy(f"{prefix}_proxy", proxy, server.scheme)}
+    return {}
+
+
+def _validate_proxy(variable: str, proxy: str, server_scheme: str) -> str:
+    """Return the URL of `proxy`. The ValueError does not quote it, since it may contain a password."""
+    if ":/" not in proxy:
+        proxy = f"http://{proxy}"
+    scheme, _, remainder = proxy.partition("://")
+    credentials, _, address = remainder.rpartition("@")
     # http.client sends CONNECT without TLS, even to an https:// proxy.
-    exposes_password = server.scheme == "https" and re.match("(?i)https://.*@", proxy)
-    if exposes_password or not re.fullmatch(_PROXY_URL, proxy):
-        raise ValueError(f"{server.scheme}_proxy must be http://[user:password@]host[:port]")
-    return _select_non_empty({server.scheme: proxy})
+    exposes_password = credentials and scheme.lower() == "https" and server_scheme == "https"
+    if exposes_password or _parse_origin(f"{scheme}://{address}") is None:
+        raise ValueError(
+            f"{variable} (or {variable.upper()}) must be http://[user:password@]host[:port]; SOCKS is not supported"
+        )
+    return proxy
+
+
+def _is_loopback(host: str) -> bool:
+    address = _parse_ip_address(host)
+    if address is not None:
+        return address.is_loopback or address.is_unspecified
+    top_level_domain = host.removesuffix(".").rpartition(".")[2]
+    return top_level_domain == "localhost"
+
+
+def _is_in_ranges(host: str, no_proxy: str) -> bool:
+    """Return whether `host` is in an address range of `no_proxy`, such as 10.0.0.0/8. urllib ignores those."""
+    address = _parse_ip_address(host)
+    if address is None:
+        return False
+    for entry in no_proxy.replace(",", " ").split():
+        try:
+            network = ip_network(entry, strict=False)
+        except ValueError:  # It is a host name.
+            continue
+        if address in network:
+            return True
+    return False
+
+
+def _parse_ip_address(host: str) -> IPv4Address | IPv6Address | None:
+    try:
+        if ":" in host:
+            return IPv6Address(host)
+        return IPv4Address(socket.inet_aton(host))  # Like the resolver, this accepts short forms such as 127.1.
+    except ValueError, OSError:
+        return None
 
 
 # --- Connection pool
@@ -1886,110 +2269,224 @@ _KEEPALIVE_EXPIRY = 30
 _TCP_KEEPALIVE_DELAY = 60
 _RESEND_WINDOW = 1  # A server that held a request for longer may have processed and billed it.
 _GRACE_PERIOD = 0.1  # The wait for bytes that should already be in transit.
-_TIMEOUT_TOLERANCE = 0.01
+_POLL_INTERVAL = 0.1
+
+_CERTIFICATE_HINT = (
+    "if the issuer is unknown, set SSL_CERT_FILE to its CA file, or run Install Certificates.command for python.org's "
+    "macOS build; if it is trusted but fails the strict X.509 checks, as some corporate CAs do, pass an ssl_context "
+    "without VERIFY_X509_STRICT"
+)
+_TLS_ALERT_HINT = "the server rejected the TLS handshake; check the host name, or a client certificate in ssl_context"
+_PLAINTEXT_HINT = "this port does not use TLS; try http://"
+_PROXY_HINT = "check the proxy credentials in https_proxy or all_proxy, or set no_proxy"
 
 
 class _Opener(OpenerDirector):
     """An opener with only two handlers. The default one would forward the API key in a redirect, and open file://."""
 
-    def __init__(self, url: str, ssl_context: Any):
+    def __init__(self, url: str, ssl_context: ssl.SSLContext | None) -> None:
         super().__init__()
-        if ssl_context and not hasattr(ssl_context, "wrap_socket"):
+        if ssl_context is not None and not hasattr(ssl_context, "wrap_socket"):
             raise TypeError(f"ssl_context must be an ssl.SSLContext, got {ssl_context!r:.80}")
-        self._arguments = url, ssl_context
+        self._url = url
+        self._ssl_context = ssl_context
         self._handler = _PoolingHandler(ssl_context)
-        self.add_handler(ProxyHandler(_find_proxies(url)))
-        self.add_handler(self._handler)
-        for handler in self.handlers:  # type: ignore[attr-defined]
+        for handler in (ProxyHandler(_find_proxies(url)), self._handler):
+            self.add_handler(handler)
             handler.parent = weakref.proxy(self)  # With no cycle, dropping a client closes its connections immediately.
 
     def close(self) -> None:
         self._handler.pool.close()
 
-    def __reduce__(self) -> Any:
-        return _Opener, self._arguments
+    def __reduce__(self) -> tuple[type[Self], tuple[str, ssl.SSLContext | None]]:
+        return type(self), (self._url, self._ssl_context)
 
 
 class _PoolingHandler(BaseHandler):
-    """Replaces urllib's HTTPHandler and HTTPSHandler, which close the connection after each response."""
+    """Replaces urllib's HTTPHandler and HTTPSHandler, which close the connection after each response.
 
-    def __init__(self, ssl_context: Any):
+    It raises _ConnectError for a failure that can be retried, and _IncompleteResponseError for any other.
+    """
+
+    def __init__(self, ssl_context: ssl.SSLContext | None) -> None:
         self._ssl_context = ssl_context
-        self._pools: dict[int, _ConnectionPool] = defaultdict(_ConnectionPool)
-        self._locks: dict[int, threading.Lock] = {}
+        self._pools: dict[int, _ConnectionPool] = {}
 
     @property
     def pool(self) -> _ConnectionPool:
-        """The pool of this process. A forked child must not use the sockets of its parent."""
-        return self._pools[os.getpid()]
+        """The pool of this process. A forked child must not use the sockets or the locks of its parent."""
+        process_id = os.getpid()
+        if process_id not in self._pools:
+            self._pools.setdefault(process_id, _ConnectionPool())  # Another thread may have been first.
+        return self._pools[process_id]
 
-    def http_open(self, request: Request) -> _Response:
+    def http_open(self, request: _Request) -> _Response:
         connection = self.pool.take_connection()
-        if connection:
-            with suppress(_ConnectError):  # The server closed the idle connection, so resend on a new one.
-                return _PooledResponse(request, connection, self.pool)
-        return _PooledResponse(request, self._open_connection(request), self.pool)
+        if connection is not None:
+            try:
+                return self._send_request(request, connection)
+            except _ConnectError:
+                pass  # The server had closed the idle connection, so the request is resent on a new one.
+        return self._send_request(request, self._open_connection(request))
 
     https_open = http_open
 
-    def _open_connection(self, request: Any) -> HTTPConnection:
-        """Connect to request.host, which is the proxy if ProxyHandler has selected one."""
-        timeout = min(request.timeout, _MAX_CONNECT_TIMEOUT)
-        connection = HTTPConnection(request.host, timeout=timeout)
+    def _open_connection(self, request: _Request) -> HTTPConnection:
+        ssl_context = None
         if request.type == "https":
-            ssl_context = self._get_ssl_context()
-            connection = http.client.HTTPSConnection(request.host, timeout=timeout, context=ssl_context)
-        authority = urlsplit(_strip_query(request.full_url)).netloc
-        if request.host != authority and not request.has_proxy():  # The proxy is a tunnel for TLS.
-            connection.port = HTTPConnection(request.host).port  # The default port of a proxy is 80, not 443.
-            connection.set_tunnel(authority, headers=_select_non_empty(request.headers, "Proxy-authorization"))
+            ssl_context = self._ssl_context or self.pool.get_default_ssl_context()
+        timeout = min(request.timeout, _MAX_CONNECT_TIMEOUT)
+        connection = _create_connection(request, ssl_context, timeout)
         try:
             connection.connect()
-        except _TRANSPORT_ERRORS as cause:
+        except (OSError, HTTPException) as cause:
             connection.close()
-            raise _ConnectError(f"cannot connect (waiting up to {timeout:g} s per address): {cause}") from cause
-        with suppress(OSError, AttributeError):  # TCP keepalive prevents NAT expiry during a long generation.
-            connection.sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
-            delay_option = getattr(socket, "TCP_KEEPIDLE", None) or socket.TCP_KEEPALIVE  # type: ignore[attr-defined]
-            connection.sock.setsockopt(socket.IPPROTO_TCP, delay_option, _TCP_KEEPALIVE_DELAY)
+            _clear_tls_errors(ssl_context)
+            raise _classify_failure(
+                cause, f"cannot connect (waiting up to {timeout:g} s per address): {cause}"
+            ) from cause
+        _enable_tcp_keepalive(connection.sock)
         return connection
 
-    def _get_ssl_context(self) -> Any:
-        if not hasattr(http.client, "HTTPSConnection"):
-            raise _IncompleteResponseError("this Python has no ssl module, so only http:// URLs work")
-        # Creating a context takes about 20 ms, so it happens once, on first use. A fork may copy a lock that is held.
-        with self._locks.setdefault(os.getpid(), threading.Lock()):
-            if not self._ssl_context:
-                self._ssl_context = ssl.create_default_context()
-                self._ssl_context.set_alpn_protocols(["http/1.1"])
-            return self._ssl_context
+    def _send_request(self, request: _Request, connection: HTTPConnection) -> _Response:
+        """Return the response as soon as its headers have arrived. On any failure, close `connection`."""
+        try:
+            _raise_if_cancelled(request.cancel)  # Connecting may have taken a while.
+            is_sent = _write_request(request, connection)
+            reader = _SocketReader(connection.sock, request.timeout, request.cancel)
+            if not is_sent:  # A server may reject a large upload early, so its response is still read.
+                reader.shorten_timeout()
+            response = _read_headers(connection, reader)
+        except BaseException:
+            connection.close()
+            raise
+        is_reusable = is_sent and response.keeps_connection_open
+        return _PooledResponse(response, reader, connection, self.pool if is_reusable else None)
 
 
-class _ConnectionPool(deque[tuple[float, HTTPConnection]]):
-    """The idle connections of one client in one process, with their expiry times, oldest first.
+def _create_connection(request: Request, ssl_context: ssl.SSLContext | None, timeout: float) -> HTTPConnection:
+    """Return an unopened connection to request.host, which is the proxy if ProxyHandler has selected one."""
+    if ssl_context is None:
+        return HTTPConnection(request.host, timeout=timeout)
+    connection = http.client.HTTPSConnection(request.host, timeout=timeout, context=ssl_context)
+    authority = urlsplit(_strip_query(request.full_url)).netloc
+    if request.host != authority and not request.has_proxy():  # The proxy is a tunnel for TLS.
+        connection.port = HTTPConnection(request.host).port  # The default port of a proxy is 80, not 443.
+        connection.set_tunnel(authority, headers=_select_non_empty(request.headers, "Proxy-authorization"))
+    return connection
 
-    Each deque operation is atomic, so threads need no lock.
+
+def _enable_tcp_keepalive(sock: socket.socket) -> None:
+    """Send probes, where the system can, so that a NAT mapping does not expire during a long generation."""
+    delay_option = getattr(socket, "TCP_KEEPIDLE", None) or getattr(socket, "TCP_KEEPALIVE", None)
+    with suppress(OSError):
+        sock.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        if delay_option is not None:
+            sock.setsockopt(socket.IPPROTO_TCP, delay_option, _TCP_KEEPALIVE_DELAY)
+
+
+def _write_request(request: _Request, connection: HTTPConnection) -> bool:
+    """Return whether the complete request was sent."""
+    headers = {name.title(): value for name, value in request.headers.items()}
+    if not request.has_proxy():  # The proxy's credentials must not pass through a tunnel.
+        headers.pop("Proxy-Authorization", None)
+    connection.sock.settimeout(request.timeout)
+    try:
+        connection.request("POST", request.selector, request.body, headers)
+    except OSError:
+        _clear_tls_errors(_get_ssl_context(connection.sock))
+        return False
+    return True
+
+
+def _read_headers(connection: HTTPConnection, reader: _SocketReader) -> _HTTPResponse:
+    connection.response_class = functools.partial(_HTTPResponse, reader)  # type: ignore[assignment]
+    resend_deadline = time.monotonic() + _RESEND_WINDOW
+    try:
+        response = cast(_HTTPResponse, connection.getresponse())
+    except OSError as cause:
+        if reader.byte_count or isinstance(cause, TimeoutError) or time.monotonic() > resend_deadline:
+            raise _IncompleteResponseError(str(cause)) from cause
+        raise _classify_failure(cause, str(cause)) from cause
+    except HTTPException as error:  # It is not chained, because it may quote a credential.
+        raise _IncompleteResponseError(str(error)) from None
+    if response.length is not None and response.length > _MAX_RESPONSE_SIZE:
+        raise _IncompleteResponseError(_RESPONSE_TOO_LARGE)
+    return response
+
+
+def _classify_failure(cause: Exception, reason: str) -> _IncompleteResponseError:
+    """Return the error for a request that the server has not processed. It is a _ConnectError unless permanent."""
+    tls_reason = getattr(cause, "reason", None) or ""  # An ssl.SSLError has OpenSSL's name for the failure.
+    if tls_reason == "CERTIFICATE_VERIFY_FAILED":
+        return _IncompleteResponseError(reason, _CERTIFICATE_HINT)
+    if "_ALERT_" in tls_reason:
+        return _IncompleteResponseError(reason, _TLS_ALERT_HINT)
+    if tls_reason in ("WRONG_VERSION_NUMBER", "RECORD_LAYER_FAILURE"):
+        return _IncompleteResponseError(reason, _PLAINTEXT_HINT)
+    # http.client reports the proxy's status only as text.
+    if str(cause).startswith(("Tunnel connection failed: 403", "Tunnel connection failed: 407")):
+        return _IncompleteResponseError(reason, _PROXY_HINT)
+    return _ConnectError(reason)
+
+
+def _get_ssl_context(sock: socket.socket) -> ssl.SSLContext | None:
+    return getattr(sock, "context", None)
+
+
+def _clear_tls_errors(ssl_context: ssl.SSLContext | None) -> None:
+    """Clear this thread's OpenSSL error queue, as creating an SSLObject does.
+
+    CPython can leave a socket's error there, which fails the thread's next read of any other socket:
+    https://github.com/python/cpython/issues/148594
     """
+    if ssl_context is not None:
+        ssl_context.wrap_bio(ssl.MemoryBIO(), ssl.MemoryBIO(), server_hostname="unused")
+
+
+class _IdleConnection(NamedTuple):
+    connection: HTTPConnection
+    expiry_time: float
+
+
+class _ConnectionPool:
+    """The idle connections and the default TLS context of one client in one process."""
+
+    def __init__(self) -> None:
+        self._idle: deque[_IdleConnection] = deque()  # Oldest first. Each operation is atomic, so it needs no lock.
+        self._default_ssl_context: ssl.SSLContext | None = None
+        self._ssl_context_lock = threading.Lock()
+
+    def get_default_ssl_context(self) -> ssl.SSLContext:
+        """Return the TLS context. Creating it takes about 20 ms, so that happens once, on first use."""
+        if not _HAS_SSL:
+            raise _IncompleteResponseError("this Python has no ssl module, so only http:// URLs work")
+        with self._ssl_context_lock:
+            if self._default_ssl_context is None:
+                self._default_ssl_context = ssl.create_default_context()
+                self._default_ssl_context.set_alpn_protocols(["http/1.1"])
+            return self._default_ssl_context
+
+    def add_connection(self, connection: HTTPConnection) -> None:
+        self._idle.append(_IdleConnection(connection, time.monotonic() + _KEEPALIVE_EXPIRY))
 
     def take_connection(self) -> HTTPConnection | None:
         """Remove and return the newest reusable connection. Close those that have expired or have unread data."""
         try:
-            while self[0][0] <= time.monotonic():
-                _, connection = self.popleft()
-                connection.close()
+            while self._idle[0].expiry_time <= time.monotonic():
+                self._idle.popleft().connection.close()
             while True:
-                _, connection = self.pop()
+                connection = self._idle.pop().connection
                 if not _is_readable(connection.sock):
                     return connection
                 connection.close()
-        except IndexError:  # The pool is empty.
+        except IndexError:  # The pool is empty. Testing that first would race with other threads.
             return None
 
     def close(self) -> None:
         with suppress(IndexError):
             while True:
-                _, connection = self.pop()
-                connection.close()
+                self._idle.pop().connection.close()
 
     __del__ = close
 
@@ -2005,144 +2502,149 @@ def _is_readable(sock: socket.socket) -> bool:
 
 
 class _PooledResponse:
-    """The _Response to the request that it sends. It owns the connection until release() or close()."""
+    """The _Response of a real connection, which it owns until release() or close(). With no `pool`, it closes it."""
 
-    def __init__(self, request: Any, connection: Any, pool: _ConnectionPool):
+    def __init__(
+        self, response: _HTTPResponse, reader: _SocketReader, connection: HTTPConnection, pool: _ConnectionPool | None
+    ) -> None:
+        self.status = response.status
+        self.headers = response.headers
+        self.body: _BinaryFile = response
+        self._reader = reader
         self._connection = connection
         self._pool = pool
-        self._ownership = threading.Lock()  # Acquired once, so that no thread closes a connection that is in the pool.
-        self._reader = _ResponseReader(connection.sock, request.timeout)
-        self.pause_timeout = self._reader.pause_timeout
-        self.resume_timeout = self._reader.resume_timeout
-        try:
-            is_sent = self._send_request(request)
-            self.body = self._read_headers()
-        except BaseException:
-            self.close()
-            raise
-        self.status = self.body.status
-        self.headers = self.body.headers
-        self._is_reusable = is_sent and connection.sock and not self.body.will_close
+        # Unlike __del__(), this runs before the socket's own finalizer, even in a reference cycle.
+        finalizer = weakref.finalize(self, reader.close_socket)
+        finalizer.atexit = False  # A daemon thread may still be reading then.
 
-    def _send_request(self, request: Request) -> bool:
-        """Return whether the complete request was sent."""
-        headers = {name.title(): value for name, value in request.headers.items()}
-        if not request.has_proxy():  # The proxy's credentials must not pass through a tunnel.
-            headers.pop("Proxy-Authorization", None)
-        try:
-            self._reader.update_socket_timeout()
-            self._connection.request("POST", request.selector, request.data, headers)
-        except OSError:  # A server may reject a large upload early, so its response is still read.
-            self._reader.set_deadline(_GRACE_PERIOD)
-            return False
-        return True
-
-    def _read_headers(self) -> Any:
-        self._connection.response_class = self._reader.create_response
-        resend_deadline = time.monotonic() + _RESEND_WINDOW
-        try:
-            response = self._connection.getresponse()
-            while response.status < 200:  # http.client skips only status 100. begin() reads on if headers is None.
-                response.headers = None
-                response.begin()
-        except HTTPException as error:  # It is not chained, because it may quote a credential.
-            raise _IncompleteResponseError(error) from None
-        except OSError as cause:
-            if self._reader.byte_count or isinstance(cause, TimeoutError) or time.monotonic() > resend_deadline:
-                raise _IncompleteResponseError(cause) from cause
-            raise _ConnectError(cause) from cause
-        if (response.length or 0) > _MAX_RESPONSE_SIZE:
-            raise _IncompleteResponseError(_RESPONSE_TOO_LARGE)
-        self._reader.allows_eof = response.length is None  # read1() does not detect a body below its declared length.
-        return response
+    def reset_timeout(self) -> None:
+        self._reader.reset_timeout()
 
     def release(self) -> None:
-        if self._is_reusable:
-            self._reader.set_deadline(_GRACE_PERIOD)
-            with suppress(*_READ_ERRORS):
-                self.body.read()  # A connection is reusable only after the end of the body, which follows [DONE].
-                if self._ownership.acquire(blocking=False):
-                    self._pool.append((time.monotonic() + _KEEPALIVE_EXPIRY, self._connection))
+        if self._pool is not None and self._discard_remainder() and self._reader.detach_socket():
+            self._pool.add_connection(self._connection)
         self.close()
 
     def close(self) -> None:
-        if self._ownership.acquire(blocking=False):
-            self._reader.close_socket()
+        self._reader.close_socket()  # HTTPConnection.close() would clear the `fp` that another thread may be reading.
 
-    __del__ = close
+    def _discard_remainder(self) -> bool:
+        """Return whether the end of the body, which follows [DONE], arrived in time. Reuse requires that."""
+        self._reader.shorten_timeout()
+        try:
+            self.body.read()
+        except (*_READ_ERRORS, ValueError):  # http.client raises ValueError for a negative chunk size.
+            return False
+        return True
 
 
-class _ResponseReader(io.RawIOBase):
-    """Reads one response from a socket, headers included, within the timeout and the size limit.
+class _HTTPResponse(HTTPResponse):
+    """An HTTPResponse that reads from a _SocketReader, skips every 1xx response, and detects a truncated body."""
 
-    A socket's own timeout restarts at each byte, so slow headers or padding could extend it indefinitely.
+    keeps_connection_open = False
+
+    def __init__(self, reader: _SocketReader, sock: socket.socket, method: str) -> None:
+        super().__init__(cast(socket.socket, reader), method=method)  # It calls only makefile().
+
+    def begin(self) -> None:
+        super().begin()
+        while self.status < 200:  # http.client skips only status 100.
+            self.headers = None  # type: ignore[assignment]  # Otherwise begin() returns immediately.
+            super().begin()
+        self.keeps_connection_open = not self.will_close
+        self.will_close = False  # Otherwise HTTPConnection closes the socket before the body is read.
+
+    def read1(self, n: int = -1) -> bytes:
+        data = super().read1(n)
+        if not data and self.length:
+            raise IncompleteRead(data, self.length)
+        return data
+
+    def flush(self) -> None:
+        """Do nothing. The inherited method raises in close() if the garbage collector has closed `fp` first."""
+
+
+class _SocketReader(io.RawIOBase):
+    """Reads one response from a socket, headers included, within the timeout and the size limit, until cancelled.
+
+    It polls, for two reasons. A socket's own timeout restarts at each byte, so padding could extend it indefinitely.
+    And on Windows, neither Ctrl-C nor another thread can interrupt a blocked read.
     """
 
-    byte_count = 0
-    allows_eof = False
-    _socket_timeout = math.inf
-
-    def __init__(self, sock: socket.socket, timeout: float):
+    def __init__(self, sock: socket.socket, timeout: float, cancel: threading.Event | None) -> None:
+        sock.settimeout(min(timeout, _POLL_INTERVAL))
         self._sock = sock
-        self._process_id = os.getpid()
-        self._read_lock = threading.RLock()
         self._timeout = timeout
-        self.set_deadline(timeout)
+        self._cancel = cancel
+        self._remaining_time = timeout  # Only the time spent waiting for the socket reduces it.
+        self._socket_lock = threading.Lock()
+        self._owns_socket = True
+        self._is_closing = False
+        self.byte_count = 0
 
-    def create_response(self, sock: socket.socket, method: str) -> HTTPResponse:
-        """Return an HTTPResponse that reads through this object. This method serves as the response_class."""
-        response = HTTPResponse(sock, method=method)
-        # After "Connection: close", HTTPConnection closes the socket, which only an open file object postpones.
-        self._socket_file: object = response.fp
-        response.fp = io.BufferedReader(self)
-        return response
-
-    def set_deadline(self, seconds: float) -> None:
-        self._deadline = time.monotonic() + seconds
-
-    def pause_timeout(self, reset: bool) -> None:
-        self._remaining_time = self._timeout if reset else self._deadline - time.monotonic()
-
-    def resume_timeout(self) -> None:
-        self._deadline = time.monotonic() + self._remaining_time
-
-    def update_socket_timeout(self) -> None:
-        remaining_time = self._deadline - time.monotonic()
-        if remaining_time <= 0:
-            raise TimeoutError("timed out")
-        if abs(remaining_time - self._socket_timeout) > _TIMEOUT_TOLERANCE:  # This saves a system call per token.
-            self._sock.settimeout(remaining_time)
-            self._socket_timeout = remaining_time
+    def makefile(self, mode: str) -> io.BufferedReader[Self]:
+        return io.BufferedReader(self)
 
     def readable(self) -> bool:
         return True
 
-    def readinto(self, buffer: Any) -> int:
-        try:
-            with self._read_lock:
-                self.update_socket_timeout()
-                byte_count = self._sock.recv_into(buffer)
-        except TimeoutError:
-            raise TimeoutError(f"timed out (timeout={self._timeout:g})") from None
-        if not (byte_count or self.allows_eof):
-            raise ConnectionError(_TRUNCATED)
+    def readinto(self, buffer: Buffer) -> int:
+        byte_count = None
+        while byte_count is None:
+            _raise_if_cancelled(self._cancel)
+            if self._remaining_time <= 0:
+                raise TimeoutError(f"timed out (timeout={self._timeout:g})")
+            start_time = time.monotonic()
+            byte_count = self._poll_socket(buffer)
+            self._remaining_time -= time.monotonic() - start_time
+            if self._is_closing:
+                self.close_socket()
+                raise _IncompleteResponseError(_CLOSED)
         self.byte_count += byte_count
         if self.byte_count > _MAX_RESPONSE_SIZE:
             raise _IncompleteResponseError(_RESPONSE_TOO_LARGE)
         return byte_count
 
-    def close(self) -> None:
-        self._socket_file = None
+    def reset_timeout(self) -> None:
+        self._remaining_time = self._timeout
+
+    def shorten_timeout(self) -> None:
+        self._remaining_time = _GRACE_PERIOD
+
+    def detach_socket(self) -> bool:
+        """Give up the socket, so that close_socket() leaves it open. Return False if it is too late for that."""
+        with self._socket_lock:
+            if self._is_closing:
+                return False
+            self._owns_socket = False
+            return True
 
     def close_socket(self) -> None:
-        """Close the socket, and wake any thread that is reading it. In a forked child, do nothing."""
-        if self._process_id != os.getpid():
+        """Close the socket. If a thread is reading it, that thread does so when its poll returns.
+
+        Closing it during a read would let the read continue on the next socket that gets the same descriptor.
+        """
+        self._is_closing = True
+        if not self._socket_lock.acquire(blocking=False):
             return
-        with suppress(OSError):
-            socket.socket.shutdown(self._sock, socket.SHUT_RDWR)  # SSLSocket.shutdown() would first remove TLS.
-        with self._read_lock:  # Otherwise that thread could read from the next socket that gets this descriptor.
-            self.close()
-            self._sock.close()
+        try:
+            if self._owns_socket:
+                self._sock.close()
+        finally:
+            self._socket_lock.release()
+
+    def _poll_socket(self, buffer: Buffer) -> int | None:
+        """Wait briefly for data. Return the number of bytes received, which is 0 at EOF, or None if none arrived."""
+        with self._socket_lock:
+            if self._is_closing:
+                return None
+            try:
+                return self._sock.recv_into(buffer)
+            except OSError as error:
+                if isinstance(error, TimeoutError) and error.errno is None:  # With an errno, it is TCP's own timeout.
+                    return None
+                _clear_tls_errors(_get_ssl_context(self._sock))
+                raise
 
 
 # --- Extras (part 3): the code above works without everything from this line down
@@ -2158,7 +2660,6 @@ from decimal import Decimal
 from types import MethodType, NoneType, SimpleNamespace
 from typing import (
     Annotated,
-    BinaryIO,
     Literal,
     NewType,
     NotRequired,
@@ -2298,8 +2799,8 @@ class _OfflineOpener(OpenerDirector):
     replies: Iterator[Any] | None
     requests: list[_JsonDict]
 
-    def open(self, request: Any, timeout: float) -> _Response:  # type: ignore[override]
-        payload = json.loads(request.data)
+    def open(self, request: _Request, timeout: float) -> _Response:  # type: ignore[override]
+        payload = json.loads(request.body)
         self.requests.append(payload)
         if self.replies:
             reply = next(self.replies, ChatError("OfflineClient has no replies left"))
@@ -2975,13 +3476,13 @@ def _apply_option(params: ChatParameters, option: str) -> ChatParameters:
     value = _try_parse_json(text)
     if value is _NOT_JSON:
         value = text
-    if name not in _VALIDATORS:
+    if name not in _CONSTRAINTS:
         value = {name: value}
         name = "extra_body"
     if name == "extra_body" and isinstance(value, dict):
         value = params._fields.get(name, {}) | value
     try:
-        return _replace_field(params, name, value)
+        return params._replace_field(name, value)
     except TypeError as error:
         raise ValueError(f"""{error}; write the value of -o as JSON, such as true, 0.5 or '"12"'""") from None
 
@@ -3031,7 +3532,7 @@ def _read_piped_text(has_prompt: bool) -> str:
 
 def _print_response(client: Client, body: RequestBody, as_json: bool) -> Completion:
     """Send `body` and print the response. Raise ChatError if it fails, is a refusal or is truncated."""
-    with client._send_with_retries(body, stream=False) as stream:
+    with client._open_stream(body, None, stream=False) as stream:
         if not as_json:
             _print_stream(stream)
         reply = stream.result()

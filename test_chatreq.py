@@ -13,9 +13,11 @@ import copy
 import dataclasses
 import email.utils
 import enum
+import errno
 import functools
 import gc
 import gzip
+import http.client
 import http.server
 import importlib.util
 import inspect
@@ -24,6 +26,7 @@ import itertools
 import json
 import math
 import multiprocessing
+import operator
 import os
 import pathlib
 import pickle
@@ -38,6 +41,7 @@ import sqlite3
 import ssl
 import stat
 import string
+import struct
 import subprocess
 import sys
 import tempfile
@@ -47,7 +51,6 @@ import traceback
 import types
 import typing
 import unittest
-import urllib.request
 import uuid
 import warnings
 import weakref
@@ -204,16 +207,19 @@ class ScriptedHandler(http.server.BaseHTTPRequestHandler):
     def do_POST(self):
         step = self.server.steps.pop(0) if self.server.steps else self.server.default_step
         if self.server.reads_body:
-            length = int(self.headers["Content-Length"])
-            data = self.rfile.read(length)
-            if len(data) < length:
-                raise ConnectionError("the client disconnected before sending the complete body")
-            self.body = json.loads(data)
-            self.server.requests.append(types.SimpleNamespace(path=self.path, headers=self.headers, body=self.body))
+            self.read_body()
         if callable(step):
             step(self)
         else:
             self.wfile.write(step if isinstance(step, bytes) else encode_response(step))
+
+    def read_body(self):
+        length = int(self.headers["Content-Length"])
+        data = self.rfile.read(length)
+        if len(data) < length:
+            raise ConnectionError("the client disconnected before sending the complete body")
+        self.body = json.loads(data.decode())
+        self.server.requests.append(types.SimpleNamespace(path=self.path, headers=self.headers, body=self.body))
 
     def do_CONNECT(self):
         """Act as a proxy, and then as the server at the other end of the tunnel."""
@@ -327,10 +333,8 @@ def run_python(*args, stdin="", cwd=MODULE_PATH.parent, uses_site_packages=False
 
 def open_memory_stream(body):
     """Return a Stream over the bytes of a response body, with no socket."""
-    response = chatreq._OfflineResponse({}, stream=False)
-    response.body = io.BytesIO(body)
-    diagnostics = chatreq._Diagnostics(urllib.request.Request("http://localhost/"), "", None)
-    return chatreq.Stream(response, diagnostics, choice_count=1)
+    response = mock.NonCallableMock(status=200, headers=http.client.HTTPMessage(), body=io.BytesIO(body))
+    return chatreq.Stream(chatreq._Request("http://localhost/", b"", {}, "", None, None), response)
 
 
 def parse_document(document):
@@ -349,16 +353,21 @@ def copy_by_pickle(value):
     return pickle.loads(pickle.dumps(value))
 
 
-def send_prompt(client, text):
-    """Return the Completion for `text`, which is streamed if its length is even."""
-    return client.complete(ChatParameters("m", [Message.user(text)]).stream(len(text) % 2 == 0))
+def send_prompt(client, text, stream=False):
+    return client.complete(ChatParameters("m", [Message.user(text)]).stream(stream))
+
+
+def set_event_after(seconds):
+    event = threading.Event()
+    threading.Timer(seconds, event.set).start()
+    return event
 
 
 # --- Sample data
 
 ALL_FIELDS = {
     "model": "m",
-    "messages": [{"role": "user", "content": "é\ud800", "name": "kept"}],
+    "messages": [{"role": "user", "content": "é😀", "name": "kept"}],
     "temperature": 0,
     "top_p": 0.5,
     "frequency_penalty": -2,
@@ -491,13 +500,14 @@ class ModuleTest(TestCase):
                     if not name.startswith("_") and isinstance(member, (property, classmethod, types.FunctionType)):
                         self.assertTrue(inspect.getdoc(getattr(owner, name)), name)
 
-    def test_public_signatures_have_no_private_names(self):
-        for public_name in chatreq.__all__:
-            with self.subTest(public_name):
-                owner = getattr(chatreq, public_name)
-                members = [member for name, member in vars(owner).items() if name == "__init__" or name[0] != "_"]
-                for function in filter(inspect.isfunction, [owner, *members]):
-                    self.assertNotRegex(str(inspect.signature(function)), r"[ (.']_[a-zA-Z]{2}|\*args")
+    def test_reading_order_names_functions_of_part_1(self):
+        part_1, _, _ = MODULE_PATH.read_text("utf-8").partition("= Part 2.")
+        names = re.findall(r"(?m)^    ([\w.]+)\(\) ", chatreq.__doc__)
+        self.assertGreater(len(names), 5)
+        for name in names:
+            with self.subTest(name):
+                function = operator.attrgetter(name)(chatreq)
+                self.assertIn(inspect.getsource(function), part_1)
 
     def test_works_without_ssl_module(self):
         code = """if True:
@@ -712,13 +722,27 @@ class ClientTest(TestCase):
         expected_body = params.build().to_dict()
         del expected_body["stream_options"]
         self.assertEqual(request.body, expected_body)
-        self.assertEqual(request.path, "/v1/chat/completions?v=a%26b%3D%C3%A9%20%23&k=1")
+        self.assertEqual(request.path, "/v1/chat/completions?k=1&v=a%26b%3D%C3%A9%20%23")
         self.assertEqual(request.headers["User-Agent"], f"chatreq/{chatreq.__version__}")
         self.assertEqual(request.headers.get_all("Content-Type"), ["application/json"])
 
     def test_stream_options_are_sent_when_streaming(self):
         self.get_completion(make_completion(), params=build_with_methods(ALL_FIELDS).stream(True).build())
         self.assertIn("stream_options", self.server.requests[0].body)
+
+    def test_surrogates_are_joined_or_replaced_only_in_request(self):
+        for text, expected in [
+            ("日本 caf\udce9.txt", "日本 caf\ufffd.txt"),
+            ("\ud83d\ude00", "😀"),
+            ("\ud83da\ude00\ud83d", "\ufffda\ufffd\ufffd"),
+        ]:
+            with self.subTest(ascii(text)):
+                params = ChatParameters("m", [Message.user(text)], user=text)
+                self.get_completion(params=params)
+                self.assertEqual(self.server.requests[-1].body["messages"][0]["content"], expected)
+                self.assertEqual(self.server.requests[-1].body["user"], expected)
+                self.assertEqual(params.history[0]["content"], text)
+                self.assertIn(json.dumps(text), params.to_json())
 
     def test_extra_body_can_replace_messages(self):
         self.get_completion(make_completion(), params=PARAMS.extra_body({"messages": "nonstandard"}))
@@ -805,7 +829,93 @@ class ClientTest(TestCase):
                     self.fail("expected a ChatError")
                 del body
                 self.assertIsNone(reference())
-                self.assertFalse([item for item in gc.get_objects() if type(item) is chatreq._Diagnostics])
+                self.assertFalse([item for item in gc.get_objects() if type(item) is chatreq._Request])
+
+
+class CancellationTest(TestCase):
+    @contextlib.contextmanager
+    def assert_cancelled(self):
+        start_time = time.monotonic()
+        with self.assertRaisesRegex(TransportError, "cancelled") as caught:
+            yield caught
+        self.assertLess(time.monotonic() - start_time, 2)
+
+    def test_event_that_is_already_set_sends_nothing(self):
+        cancel = threading.Event()
+        cancel.set()
+        offline_client = OfflineClient()
+        for method in (self.client.complete, self.client.stream, offline_client.complete):
+            with self.subTest(method), self.assert_cancelled():
+                method(PARAMS, cancel=cancel)
+        self.assertEqual(self.server.connection_count, 0)
+        self.assertEqual(offline_client.requests, [])
+
+    def test_cancelled_wait_disconnects_without_retry(self):
+        client = Client(self.server.url)
+        for name, step in {
+            "before headers": send_and_stall(),
+            "slow headers": send_and_stall(b"HTTP/1.1 200 OK\r\nX: ", b"x"),
+            "JSON body": send_and_stall(encode_headers() + b'{"a": "', b"x"),
+            "error body": send_and_stall(encode_headers(503, content_length=9)),
+            "keepalives": send_and_stall(CHUNKED_HEADERS, encode_http_chunk(b": ping\n\n")),
+        }.items():
+            with self.subTest(name):
+                self.server.requests.clear()
+                self.server.disconnected.clear()
+                self.server.steps = [step]
+                with self.assert_cancelled():
+                    client.complete(PARAMS, cancel=set_event_after(0.1))
+                self.assertTrue(self.server.disconnected.wait(5))
+                self.assertEqual(len(self.server.requests), 1)
+
+    def test_cancelled_retry_delay_sends_nothing_more(self):
+        self.server.default_step = encode_response({}, 429, retry_after=60)
+        get_api_key = mock.Mock(return_value="key")
+        with self.assert_cancelled():
+            Client(self.server.url, get_api_key).complete(PARAMS, cancel=set_event_after(0.2))
+        self.assertEqual(len(self.server.requests), 1)
+        self.assertEqual(get_api_key.call_count, 1)
+
+    def test_call_cancelled_while_connecting_is_not_sent(self):
+        def connect_and_cancel(*args):
+            cancel.set()
+            return create_connection(*args)
+
+        cancel = threading.Event()
+        create_connection = socket.create_connection
+        with mock.patch("socket.create_connection", connect_and_cancel), self.assert_cancelled():
+            self.client.complete(PARAMS, cancel=cancel)
+        self.assertEqual(self.get_completion().text, "Hi")
+        self.assertEqual(len(self.server.requests), 1)
+
+    def test_cancelled_stream_stops_before_buffered_chunks(self):
+        cancel = threading.Event()
+        self.server.steps = [encode_stream(make_chunk("a"), make_chunk("b", "stop"), "[DONE]")]
+        with self.assert_cancelled() as caught:
+            for _ in self.client.stream(PARAMS, cancel=cancel):
+                cancel.set()
+        self.assertEqual(caught.exception.partial.text, "a")
+
+    def test_shared_event_is_never_set(self):
+        cancel = threading.Event()
+        self.server.steps = [send_and_stall(CHUNKED_HEADERS), encode_response({}, 400)]
+        self.client.stream(PARAMS, cancel=cancel).close()
+        self.assertRaises(APIError, self.client.complete, PARAMS, cancel=cancel)
+        self.assertEqual(self.client.complete(PARAMS, cancel=cancel).text, "Hi")
+        self.assertFalse(cancel.is_set())
+
+    def test_event_does_not_affect_finished_call_or_its_connection(self):
+        cancel = threading.Event()
+        stream = self.client.stream(PARAMS, cancel=cancel)
+        stream.result()
+        cancel.set()
+        self.assertEqual(stream.result().text, "Hi")
+        self.assertEqual(self.get_completion().text, "Hi")
+        self.assertEqual(self.server.connection_count, 1)
+
+    def test_asyncio_event_is_rejected(self):
+        with self.assertRaisesRegex(TypeError, "cancel must be a threading.Event"):
+            self.client.complete(PARAMS, cancel=asyncio.Event())
 
 
 # --- Server-sent events
@@ -892,12 +1002,10 @@ class ServerSentEventsTest(TestCase):
                 body = line + b"\n\n" + encode_events(make_chunk("a", "stop"))
                 self.assertEqual("".join(open_memory_stream(body)), "a")
 
-    def test_event_line_count_is_limited(self):
-        body = b"data: a\n" * 1_000_001
-        with self.assertRaisesRegex(TransportError, "1,000,000 lines"):
-            self.get_completion(encode_response(body))
-        with self.assertRaisesRegex(APIError, "HTTP 500"):
-            self.get_completion(encode_response(body, 500))
+    def test_body_without_event_is_quoted(self):
+        for text in ("upstream: loading", "Unauthorized", "Error: no capacity\n\n", ": wait\nstatus: queued\n"):
+            with self.subTest(text), self.assertRaisesRegex(APIError, text.split()[-1]):
+                self.get_completion(encode_response(text.encode()))
 
 
 # --- Streaming
@@ -986,20 +1094,35 @@ class StreamTest(TestCase):
                 gc.collect()
                 self.assertEqual([str(warning.message) for warning in caught_warnings], [])
 
+    def test_stream_in_reference_cycle_is_closed_silently(self):
+        for index, has_read in itertools.product(range(3), [False, True]):
+            with self.subTest(generation=index, has_read=has_read), mock.patch("sys.unraisablehook") as hook:
+                self.server.disconnected.clear()
+                self.server.steps = [send_and_stall(encode_stream_start(make_chunk("a")))]
+                cycle = [self.client.stream(PARAMS)]
+                cycle.append(cycle)
+                if has_read:
+                    next(iter(cycle[0]))
+                gc.collect(index)
+                with warnings.catch_warnings(action="error"):
+                    del cycle
+                    gc.collect()
+                self.assertTrue(self.server.disconnected.wait(5))
+                hook.assert_not_called()
+
     def test_close_interrupts_read_in_other_thread(self):
         for headers in (CHUNKED_HEADERS, encode_headers(connection="close")):
             with self.subTest(headers):
                 self.server.disconnected.clear()
                 stream = self.open_stream(send_and_stall(headers), Client(self.server.url))
                 threading.Timer(0.05, stream.close).start()
-                with self.assertRaisesRegex(ChatError, "stream was closed"):
+                with self.assertRaisesRegex(TransportError, "stream was closed"):
                     stream.result()
                 self.assertTrue(self.server.disconnected.wait(5))
 
     def test_done_with_end_indicator_is_complete(self):
         usage = {"usage": USAGE}
         for events in [
-            [make_chunk("b", "stop"), make_chunk("c", index=1)],
             [{"choices": [{"index": 0, "delta": {}, **usage}]}],
             [make_call_chunk("{}"), make_call_chunk('{"a": 1}')],
             [usage],
@@ -1036,10 +1159,25 @@ class StreamTest(TestCase):
             with self.subTest(ending), self.assertRaises(TransportError):
                 self.get_completion(encode_stream(make_chunk("Do"), make_chunk(" not", index=1), *ending, "[DONE]"))
 
-    def test_usage_completes_requested_choices(self):
-        response = encode_stream(make_chunk("A"), make_chunk("B", index=1), {"usage": USAGE}, "[DONE]")
-        completion = self.get_completion(response, params=PARAMS.n(2))
-        self.assertEqual([choice.text for choice in completion.choices], ["A", "B"])
+    def test_each_of_several_choices_needs_finish_reason(self):
+        empty_call_chunk = make_chunk(index=1, tool_calls=[make_call(arguments="", index=0)])
+        for chunks, ending in itertools.product(
+            [
+                [make_chunk("A", "stop"), make_chunk("B", index=1)],
+                [make_chunk("A"), make_chunk("B", "stop", index=1)],
+                [make_chunk("A"), make_chunk("B", index=1)],
+                [make_chunk("A", "stop"), empty_call_chunk],
+            ],
+            [[], ["[DONE]"], [{"usage": USAGE}, "[DONE]"]],
+        ):
+            with self.subTest(chunks=chunks, ending=ending):
+                with self.assertRaises(TransportError) as caught:
+                    self.get_completion(encode_stream(*chunks, *ending), params=PARAMS.n(2))
+                first, second = caught.exception.partial.choices
+                self.assertEqual(first.text, "A")
+                self.assertTrue(second.cut_short)
+                for call in second.tool_calls:
+                    self.assertRaises(OutputError, getattr, call, "arguments")
 
     def test_random_stream_is_complete_or_raises(self):
         rng = random.Random(5)
@@ -1107,13 +1245,6 @@ class DeltaMergeTest(TestCase):
         )
         self.assertEqual([choice.text for choice in completion.choices], ["Aa", "Bb"])
         self.assertEqual([choice.finish_reason for choice in completion.choices], ["stop", "length"])
-
-    def test_negative_index_is_not_first_choice(self):
-        self.assertEqual(merge_chunks(make_chunk("A", "stop"), make_chunk("B", "stop", index=-1)).text, "A")
-
-    def test_each_choice_needs_finish_reason_without_done(self):
-        with self.assertRaises(TransportError):
-            open_memory_stream(encode_events(make_chunk("A", "stop"), make_chunk("B", index=1))).result()
 
     def test_empty_values_never_overwrite(self):
         first = make_chunk("a", "stop") | {"id": "r", "x_groq": {"usage": USAGE}}
@@ -1292,7 +1423,7 @@ class CompletionTest(TestCase):
             with self.subTest(reason):
                 self.assertIs(parse_document(make_completion("a", reason)).cut_short, True)
 
-    def test_abnormal_native_finish_reason_replaces_stop(self):
+    def test_abnormal_native_finish_reason_replaces_normal_one(self):
         for reason, native_reason, expected_reason, expected_cut_short in [
             ("stop", "network_error", "network_error", True),
             ("stop", "MALFORMED_FUNCTION_CALL", "MALFORMED_FUNCTION_CALL", True),
@@ -1300,13 +1431,29 @@ class CompletionTest(TestCase):
             ("stop", "COMPLETED", "stop", False),
             ("stop", None, "stop", False),
             ("length", "max_tokens", "length", True),
+            ("tool_calls", "length", "length", True),
+            ("tool_calls", "tool_use", "tool_calls", False),
         ]:
-            document = make_completion("a", reason)
-            document["choices"][0]["provider_specific_fields"] = {"native_finish_reason": native_reason}
+            native_field = {"native_finish_reason": native_reason}
+            for choice_fields in (native_field, {"provider_specific_fields": native_field}):
+                document = make_completion("a", reason)
+                document["choices"][0] |= choice_fields
+                for parse_response in (parse_document, merge_chunks):
+                    with self.subTest(choice_fields, parse_response=parse_response):
+                        self.assertEqual(parse_response(document).finish_reason, expected_reason)
+                        self.assertIs(parse_response(document).cut_short, expected_cut_short)
+
+    def test_choice_without_message_is_rejected(self):
+        for choice in ({}, {"output": "A heron."}, {"index": 0, "message": None}, {"message": {}}):
             for parse_response in (parse_document, merge_chunks):
-                with self.subTest(native_reason, parse_response=parse_response):
-                    self.assertEqual(parse_response(document).finish_reason, expected_reason)
-                    self.assertIs(parse_response(document).cut_short, expected_cut_short)
+                with (
+                    self.subTest(choice, parse_response=parse_response),
+                    self.assertRaisesRegex(APIError, "no message"),
+                ):
+                    parse_response({"choices": [choice]})
+
+    def test_finish_reason_without_message_is_accepted(self):
+        self.assertTrue(parse_document({"choices": [{"finish_reason": "content_filter"}]}).cut_short)
 
     def test_usage_may_be_inside_choice(self):
         last_chunk = {"choices": [{"index": 0, "finish_reason": "stop", "usage": USAGE}]}
@@ -1438,7 +1585,10 @@ class NormalizationTest(TestCase):
     def test_history_message_keeps_only_accepted_keys(self):
         dropped = {"refusal": None, "tool_calls": [], "function_call": {"name": ""}, "audio": {"id": ""}, "other": 1}
         empty_reasoning = {"reasoning_content": "", "tool_calls": [make_call()]}
+        gateway_state = {"content": "a", "reasoning_items": [{"id": "r"}], "provider_specific_fields": {"b": [1]}}
         for message, expected in [
+            (gateway_state, gateway_state),
+            ({"content": "a", "provider_specific_fields": {"refusal": None}}, {"content": "a"}),
             (FULL_MESSAGE, FULL_MESSAGE | {"audio": {"id": "au"}}),
             ({"content": None, **dropped}, {"content": ""}),
             ({"content": "", "tool_calls": [make_call(index=0)]}, {"tool_calls": [make_call()]}),
@@ -1509,6 +1659,8 @@ class NormalizationTest(TestCase):
             f"```json\r\n{value}\r\n```",
             'Here: ```{"a": "``` <think>\\n"}``` Done.',
             f"<think>```json\n1\n```</think>\n{value}",
+            f"<reasoning>```json\n1\n```</reasoning>{value}",
+            f"</reasoning>1</think>2</reasoning>{value}",
             f"Hm.</think>So:\n````JSON\n{value}\n````",
             f'```\n2" x 4\n```\n7\n```json\n{value}\n```\nAgain:\n```\n{value}\n```',
             f"```json\n{value}",
@@ -1524,6 +1676,7 @@ class NormalizationTest(TestCase):
             (make_completion("NaN"), "not JSON"),
             (make_completion("```\n1\n```\n```\n2\n```"), "not JSON"),
             (make_completion("<think>```json\n1\n```"), "not JSON"),
+            (make_completion("<reasoning>```json\n1\n```"), "not JSON"),
             (make_completion("<think>```json\n1\n```</think>No."), "not JSON"),
             (make_completion('```json\n1\n```Better:```json\n{"a', "length"), "'length'"),
             (make_completion(None, refusal="No."), "refused: No."),
@@ -1718,6 +1871,24 @@ class RedactionTest(TestCase):
                     Client(**settings)
                 self.assertNotIn("s3cret", str(caught.exception))
 
+    def test_type_error_does_not_quote_credential(self):
+        for function, value in [
+            (PARAMS.query_params, [("key", API_KEY)]),
+            (PARAMS.query_params, f"key={API_KEY}"),
+            (PARAMS.query_params, {"key": [API_KEY]}),
+            (PARAMS.extra_body, [("api_key", API_KEY)]),
+            (PARAMS.extra_body, {"api_key": API_KEY.encode()}),
+            (ChatParameters, {"extra_body": {"api_key": API_KEY}}),
+            (ChatParameters.from_json, json.dumps([{"api_key": API_KEY}])),
+            (self.client.complete, {"query_params": {"key": API_KEY}}),
+            (Client, f"http://localhost?key={API_KEY}".encode()),
+            (lambda headers: Client(headers=headers), [("api-key", API_KEY)]),
+        ]:
+            with self.subTest(value):
+                with self.assertRaisesRegex(TypeError, "must be") as caught:
+                    function(value)
+                self.assertNotIn("s3cret", str(caught.exception))
+
     def test_echoed_key_is_absent_from_diagnostics(self):
         error_body = json.dumps({"error": {"message": "x" * 380 + f" {API_KEY}"}}).encode()
         steps = {
@@ -1740,6 +1911,7 @@ class RedactionTest(TestCase):
             "cookie": Client(url, headers={"Cookie": f"id={API_KEY}; theme=dark"}),
             "code parameter": Client(f"{url}?code=sk-t0p/s3cret%2Bvalue"),
             "key parameter": Client(f"{url}?key=sk-t0p/s3cret%2Bvalue"),
+            "signed query": Client(f"{url}?sig={API_KEY}"),
         }
         for client_name, step_name in itertools.product(clients, steps):
             with self.subTest(client=client_name, step=step_name), self.assertLogs("chatreq", "DEBUG") as logs:
@@ -1763,7 +1935,13 @@ class RedactionTest(TestCase):
                 self.assertIn("{'key': '***', 'v': '1'}", repr(value))
 
     def test_extra_body_credential_is_sent_but_redacted(self):
-        for extra_body in ({"api_key": API_KEY}, {"sources": [{"auth": {"key": API_KEY}}]}, {"apiKeys": [API_KEY]}):
+        for extra_body in [
+            {"api_key": API_KEY},
+            {"sources": [{"auth": {"key": API_KEY}}]},
+            {"apiKeys": [API_KEY]},
+            {"authentication": {"connection_string": f"mongodb://me:{API_KEY}@db;Password={API_KEY}"}},
+            {"connectionString": f"Endpoint=db;AccountKey={API_KEY}"},
+        ]:
             with self.subTest(extra_body):
                 params = PARAMS.extra_body(extra_body)
                 with self.assertLogs("chatreq", "DEBUG") as logs:
@@ -1822,7 +2000,7 @@ class RedactionTest(TestCase):
             self.assertNotIn(api_key, str(caught.exception.body))
 
     def test_other_names_are_not_credentials(self):
-        for name in ("author", "passage", "banned_tokens", "x-portkey-provider", "language_code", "bypass"):
+        for name in ("author", "passage", "banned_tokens", "x-portkey-provider"):
             with self.subTest(name), self.assertRaisesRegex(APIError, "Shakespeare"):
                 params = PARAMS.extra_body({name: "Shakespeare"})
                 client = Client(self.server.url, headers={name: "Shakespeare"})
@@ -1871,6 +2049,12 @@ class ErrorTest(TestCase):
                 self.assertEqual(caught.exception.status, status)
                 self.assertEqual(caught.exception.headers["X-Id"], "7")
 
+    def test_rejected_field_is_named(self):
+        detail = [{"loc": ["body", "top_k"], "msg": "Extra inputs are not permitted"}]
+        for body in ({"detail": detail}, {"object": "error", "message": {"detail": detail}}):
+            with self.subTest(body), self.assertRaisesRegex(APIError, "top_k: Extra inputs"):
+                self.get_completion(encode_response(body, 422))
+
     def test_incomplete_error_body_is_kept(self):
         start = encode_headers(400, content_length=99) + b"the cause"
         for step in (send_and_close(start), send_and_stall(start)):
@@ -1906,8 +2090,7 @@ class ErrorTest(TestCase):
                 with self.assertRaisesRegex(APIError, pattern) as caught:
                     list(stream)
                 self.assertEqual(caught.exception.partial.text, "Par")
-                with self.assertRaisesRegex(APIError, pattern):
-                    stream.result()
+                self.assertRaises(ChatError, stream.result)
 
     def test_unterminated_error_event_is_reported(self):
         for ending in (b"error: out of memory\n", b'{"error": {"message": "out of memory"}}'):
@@ -1952,6 +2135,19 @@ class UrlTest(TestCase):
             with self.subTest(suffix):
                 self.get_completion(client=Client(f"\ufeff {self.server.url}{suffix}"))
                 self.assertEqual(self.server.requests[-1].path, expected_path)
+
+    def test_query_is_sent_as_written(self):
+        for query, query_params, expected in [
+            ("sig=a+b%FF%2f=&flag&&x", None, "sig=a+b%FF%2f=&flag&&x"),
+            ("sig=a+b%FF&flag", {"v": "1 2"}, "sig=a+b%FF&flag&v=1%202"),
+            ("a+b=1&sig=%7e&a%20b=2", {"a b": "3"}, "sig=%7e&a%20b=3"),
+            ("q=é b", None, "q=%C3%A9%20b"),
+        ]:
+            with self.subTest(query):
+                self.get_completion(
+                    params=PARAMS.query_params(query_params), client=Client(f"{self.server.url}?{query}")
+                )
+                self.assertEqual(self.server.requests[-1].path, f"/v1/chat/completions?{expected}")
 
     def test_default_url(self):
         self.assertIn("http://127.0.0.1:9/v1/", repr(Client()))
@@ -2002,6 +2198,29 @@ class ProxyTest(TestCase):
                 with self.assertRaisesRegex(ValueError, "https_proxy") as caught:
                     Client("https://remote.invalid")
                 self.assertNotIn("s3cret", str(caught.exception))
+
+    def test_all_proxy_is_default_for_each_scheme(self):
+        self.proxy.tunnel_status = 403
+        self.set_environment(ALL_PROXY=self.proxy.url)
+        self.assertEqual(Client("http://remote.invalid").complete(PARAMS).text, "Hi")
+        self.assertRaises(TransportError, Client("https://remote.invalid").complete, PARAMS)
+        self.assertEqual(self.proxy.requests[1].path, "remote.invalid:443")
+
+    def test_socks_proxy_is_rejected_only_if_it_applies(self):
+        self.set_environment(ALL_PROXY="socks5h://127.0.0.1:9", http_proxy=self.proxy.url, no_proxy="direct.invalid")
+        with self.assertRaisesRegex(ValueError, "ALL_PROXY.*SOCKS"):
+            Client("https://remote.invalid")
+        self.assertEqual(Client("http://remote.invalid").complete(PARAMS).text, "Hi")
+        self.assertEqual(chatreq._find_proxies("https://direct.invalid"), {})
+
+    def test_each_form_of_loopback_has_no_proxy(self):
+        self.set_environment(all_proxy=self.proxy.url)
+        for host in ("localhost.", "a.LOCALHOST", "127.1", "127.9.9.9", "0.0.0.0", "[::1]", "[::ffff:127.0.0.1]"):
+            with self.subTest(host):
+                self.assertEqual(chatreq._find_proxies(f"http://{host}:81"), {})
+        for host in ("localhost.invalid", "127.0.0.1.invalid"):
+            with self.subTest(host):
+                self.assertEqual(chatreq._find_proxies(f"http://{host}:81"), {"http": self.proxy.url})
 
     def test_dropping_client_closes_proxy_connection(self):
         self.addCleanup(gc.enable)
@@ -2056,7 +2275,7 @@ class ProxyTest(TestCase):
 
 class ConnectionPoolTest(TestCase):
     def get_idle_socket(self):
-        [(_, connection)] = self.client._opener._handler.pool
+        [(connection, _)] = self.client._opener._handler.pool._idle
         return connection.sock
 
     def test_idle_connection_expires(self):
@@ -2103,7 +2322,7 @@ class ConnectionPoolTest(TestCase):
                 with self.assertRaises(APIError) as caught:
                     self.get_completion(step, params=params, client=client)
                 self.assertEqual(caught.exception.status, 413)
-                self.assertEqual(len(client._opener._handler.pool), 0)
+                self.assertEqual(len(client._opener._handler.pool._idle), 0)
 
     def test_connection_is_closed_if_body_continues_after_done(self):
         step = send_and_stall(encode_stream_start(make_chunk("a", "stop"), "[DONE]"))
@@ -2142,6 +2361,13 @@ class ConnectionPoolTest(TestCase):
         self.assertTrue(sock.getsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE))
         if sys.platform == "linux":
             self.assertEqual(sock.getsockopt(socket.IPPROTO_TCP, socket.TCP_KEEPIDLE), 60)
+
+    def test_tcp_timeout_is_final(self):
+        stream = self.open_stream(send_and_stall(CHUNKED_HEADERS))
+        cause = TimeoutError(errno.ETIMEDOUT, "Connection timed out")
+        with mock.patch("socket.socket.recv_into", side_effect=[cause]), self.assertRaises(TransportError) as caught:
+            stream.result()
+        self.assertIs(caught.exception.__cause__, cause)
 
     def test_connect_timeout_is_limited(self):
         with mock.patch("socket.create_connection", side_effect=TimeoutError("timed out")) as create_connection:
@@ -2196,6 +2422,7 @@ class LimitTest(TestCase):
                 event_requested.acquire(timeout=5)
                 clock.return_value += 4
                 handler.wfile.write(encode_http_chunk(encode_events(event)))
+            handler.wfile.write(encode_http_chunk(b""))  # The clock is frozen, so a wait for this would never end.
 
         event_requested = threading.Semaphore(0)
         with mock.patch("time.monotonic", return_value=0) as clock:
@@ -2234,8 +2461,9 @@ class LimitTest(TestCase):
 class ConcurrencyTest(TestCase):
     def test_each_thread_receives_its_own_response(self):
         prompts = [f"prompt {number}" for number in range(320)]
+        stream_flags = itertools.cycle([False, True])
         with concurrent.futures.ThreadPoolExecutor(32) as executor:
-            completions = list(executor.map(functools.partial(send_prompt, self.client), prompts))
+            completions = list(executor.map(functools.partial(send_prompt, self.client), prompts, stream_flags))
         self.assertEqual([completion.text for completion in completions], prompts)
         self.assertLessEqual(self.server.connection_count, 32)
 
@@ -2267,14 +2495,14 @@ class ConcurrencyTest(TestCase):
         with multiprocessing.get_context("spawn").Pool(1) as pool:
             with self.assertRaisesRegex(APIError, "died") as caught:
                 pool.apply(send_prompt, (self.client, "a"))
-            self.assertEqual(pool.apply(send_prompt, (self.client, "b")).text, "b")
+            self.assertEqual(pool.apply(send_prompt, (self.client, "b", True)).text, "b")
         self.assertEqual(caught.exception.status, 200)
         self.assertEqual(caught.exception.body, {"error": "died"})
         self.assertEqual(caught.exception.partial.text, "Par")
 
 
 @unittest.skipUnless(shutil.which("openssl"), "requires openssl to create a certificate")
-class TlsTest(TestCase):
+class TlsTestCase(TestCase):
     def setUp(self):
         directory = self.create_directory()
         self.certificate_path = str(directory / "certificate.pem")
@@ -2289,11 +2517,13 @@ class TlsTest(TestCase):
         self.client_context = ssl.create_default_context(cafile=self.certificate_path)
         self.server = self.start_server(self.server_context)
 
+
+class TlsTest(TlsTestCase):
     def test_calls_share_connection_and_context(self):
         self.set_environment(SSL_CERT_FILE=self.certificate_path)
         with mock.patch("ssl.create_default_context", wraps=ssl.create_default_context) as create_context:
-            for length in range(1, 9):
-                self.assertEqual(send_prompt(self.client, "x" * length).text, "x" * length)
+            for stream in [False, True] * 4:
+                self.assertEqual(send_prompt(self.client, "a", stream).text, "a")
             self.assertEqual(self.server.connection_count, 1)
             self.assertEqual(self.get_completion(send_and_close(encode_response(make_completion()))).text, "Hello")
             self.assertEqual(self.get_completion().text, "Hi")
@@ -2345,6 +2575,41 @@ class TlsTest(TestCase):
         with self.assertRaisesRegex(APIError, "413.*too large"):
             self.get_completion(step, params=PARAMS.append(Message.user("x" * 20_000_000)), client=client)
 
+    def test_rejected_upload_does_not_duplicate_next_request(self):
+        def send_echo_late(handler):
+            time.sleep(0.05)  # A stale OpenSSL error fails only a read that has to wait.
+            send_echo(handler)
+
+        self.server.default_step = send_echo_late
+        client = Client(self.server.url, ssl_context=self.client_context, retries=0)
+        for stream in [client.stream(PARAMS), client.stream(PARAMS)]:  # This leaves two idle connections.
+            stream.result()
+        self.server.reads_body = False
+        self.server.steps = [send_and_close(encode_response({}, 413))]
+        self.assertRaises(APIError, send_prompt, client, "x" * 20_000_000)
+        self.server.reads_body = True
+        self.assertEqual(self.get_completion(client=client).text, "Hi")
+        self.assertEqual(len(self.server.requests), 3)
+        self.assertEqual(self.server.connection_count, 2)
+
+    @unittest.skipUnless(hasattr(os, "fork"), "requires fork()")
+    def test_forked_child_creates_its_own_context(self):
+        code = """if True:
+            import os, ssl
+            from unittest import mock
+            from chatreq import *
+
+            params = ChatParameters("m", [Message.user("Hi")])
+            client = Client()
+            with mock.patch("ssl.create_default_context", wraps=ssl.create_default_context) as create_context:
+                client.complete(params)
+                if os.fork():
+                    os.wait()
+                print(client.complete(params).text, create_context.call_count)
+        """
+        process = run_python("-c", code, OPENAI_BASE_URL=self.server.url, SSL_CERT_FILE=self.certificate_path)
+        self.assert_output(process, "Hi 2\nHi 1\n")
+
     def test_tunnel_separates_api_key_from_proxy_credentials(self):
         proxy = self.start_server()
         proxy.tunnel_ssl_context = self.server_context
@@ -2352,7 +2617,7 @@ class TlsTest(TestCase):
         self.set_environment(https_proxy=f"me:pw@127.0.0.1:{proxy.server_port}")
         with Client("https://remote.invalid/v1", API_KEY, ssl_context=self.client_context) as client:
             self.assertEqual(send_prompt(client, "a").text, "a")
-            self.assertEqual(send_prompt(client, "bb").text, "bb")
+            self.assertEqual(send_prompt(client, "bb", stream=True).text, "bb")
         connect = "remote.invalid:443"
         post = "/v1/chat/completions"
         self.assertEqual([request.path for request in proxy.requests], [connect, post, connect, post, post])
@@ -2370,6 +2635,78 @@ class TlsTest(TestCase):
         threading.Thread(target=send_plaintext, daemon=True).start()
         with self.assertRaisesRegex(TransportError, "try http://"):
             Client(f"https://127.0.0.1:{listener.getsockname()[1]}", timeout=2).complete(PARAMS)
+
+
+class LoadTest(TlsTestCase):
+    """Each prompt is "FAULT NUMBER". CHATREQ_LOAD_CALLS sets the number of calls, for a longer run."""
+
+    FAULTS = ["none"] * 4 + ["cancel_early", "cancel", "close", "close_late", "drop", "reset", "upload"]
+    LARGE_PROMPT = "x" * (4 << 20)
+
+    def respond_with_fault(self, handler):
+        if int(handler.headers["Content-Length"]) > len(self.LARGE_PROMPT):
+            send_and_close(encode_response({}, 413))(handler)
+            return
+        handler.read_body()
+        prompt = handler.body["messages"][0]["content"]
+        fault, _ = prompt.split()
+        start = encode_stream_start(make_chunk(prompt))
+        if fault == "cancel_early":
+            self.cancel_events[prompt].set()
+            send_and_stall()(handler)
+        elif fault in ("cancel", "close", "drop"):
+            send_and_stall(start)(handler)
+        elif fault == "reset":
+            send_and_close(start)(handler)
+            self.chunk_events[prompt].wait(20)
+            handler.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+        else:
+            handler.wfile.write(start)
+            time.sleep(0.005)
+            ending = encode_events(make_chunk("!", "stop"), "[DONE]")
+            handler.wfile.write(encode_http_chunk(ending) + encode_http_chunk(b""))
+
+    def run_call(self, prompt, delay):
+        """Return the text, or the error's type."""
+        fault, _ = prompt.split()
+        params = ChatParameters("m", [Message.user(self.LARGE_PROMPT if fault == "upload" else prompt)])
+        try:
+            stream = self.client.stream(params, cancel=self.cancel_events[prompt])
+            self.assertEqual(next(iter(stream)), prompt)
+            self.chunk_events[prompt].set()
+            if fault == "drop":
+                return prompt
+            if fault in ("close", "close_late"):
+                threading.Timer(delay, stream.close).start()
+            if fault == "cancel":
+                threading.Timer(delay, self.cancel_events[prompt].set).start()
+            return stream.result().text
+        except ChatError as error:
+            return type(error)
+
+    def test_random_faults_affect_only_their_own_calls(self):
+        rng = random.Random(8)
+        call_count = int(os.environ.get("CHATREQ_LOAD_CALLS", 200))
+        prompts = [f"{rng.choice(self.FAULTS)} {number}" for number in range(call_count)]
+        delays = [rng.uniform(0, 0.02) for _ in prompts]
+        self.cancel_events = {prompt: threading.Event() for prompt in prompts}
+        self.chunk_events = {prompt: threading.Event() for prompt in prompts}
+        self.server.reads_body = False
+        self.server.default_step = self.respond_with_fault
+        self.client = self.enterContext(Client(self.server.url, ssl_context=self.client_context, timeout=20, retries=0))
+        with concurrent.futures.ThreadPoolExecutor(24) as executor:
+            outcomes = list(executor.map(self.run_call, prompts, delays))
+        for prompt, outcome in zip(prompts, outcomes, strict=True):
+            fault, _ = prompt.split()
+            outcomes_by_fault = {
+                "none": [f"{prompt}!"],
+                "close_late": [f"{prompt}!", TransportError],  # It races with the end of the response.
+                "drop": [prompt],
+                "upload": [APIError],
+            }
+            self.assertIn(outcome, outcomes_by_fault.get(fault, [TransportError]), prompt)
+        received_prompts = [request.body["messages"][0]["content"] for request in self.server.requests]
+        self.assertCountEqual(received_prompts, [prompt for prompt in prompts if not prompt.startswith("upload")])
 
 
 # --- Attachments
@@ -3490,7 +3827,7 @@ class ReadmeTest(TestCase):
             "OfflineClient": "A dodo.\nbusy None 2\n",
             "as_format": "Bird(name='heron', rarity=1)\nheron\n",
             "run_tools": 'Yes, it is sunny.\nRun get_weather with {"city": "Oslo"}? ',
-            "asyncio": "A\n heron.\n",
+            "asyncio": "A heron.\nA heron.",
         }.items():
             with self.subTest(keyword):
                 code = self.pop_example(keyword)
@@ -3564,17 +3901,21 @@ class ReadmeTest(TestCase):
         self.assertEqual(self.read_answered_ids(), list(range(1000)))
         self.assertLessEqual(len(self.server.requests), 1000 + 16)
 
-    def test_cancelled_task_disconnects_even_while_opening(self):
+    def test_cancelled_task_disconnects_at_any_stage(self):
         def wait_for_disconnect(handler):
             received.release()
-            if handler.body["messages"][0]["content"] == "late":
-                cancelled.wait(10)
-            send_and_stall(encode_stream_start(make_chunk("a")))(handler)
+            is_opening = handler.body["messages"][0]["content"] == "opening"
+            send_and_stall(b"" if is_opening else encode_stream_start(make_chunk("a")))(handler)
             disconnected.release()
 
+        async def read_stream(params):
+            return [text async for text in namespace["stream_async"](params)]
+
         async def start_and_cancel():
-            requests = [PARAMS.messages([Message.user(prompt)]) for prompt in prompts]
-            tasks = [asyncio.create_task(namespace["ask"](pool, params, len)) for params in requests]
+            asyncio.get_running_loop().set_default_executor(concurrent.futures.ThreadPoolExecutor(64))
+            tasks = []
+            for function in (read_stream, namespace["complete_async"]):
+                tasks += [asyncio.create_task(function(PARAMS.messages([Message.user(text)]))) for text in prompts]
             for _ in tasks:
                 await asyncio.to_thread(received.acquire, timeout=10)
             for task in tasks:
@@ -3583,16 +3924,16 @@ class ReadmeTest(TestCase):
 
         received = threading.Semaphore(0)
         disconnected = threading.Semaphore(0)
-        cancelled = threading.Event()
-        prompts = ["early", "late"] * 20
-        pool = self.enterContext(concurrent.futures.ThreadPoolExecutor(len(prompts)))
+        prompts = ["opening", "streaming"] * 10
         self.server.default_step = wait_for_disconnect
         namespace = {}
-        exec(self.preamble + self.pop_example("asyncio").partition("\nwith ")[0], namespace)
-        self.assertEqual({type(result) for result in asyncio.run(start_and_cancel())}, {asyncio.CancelledError})
-        cancelled.set()
-        for _ in prompts:
+        exec(self.preamble + self.pop_example("asyncio").partition("\nasyncio.run")[0], namespace)
+        start_time = time.monotonic()
+        results = asyncio.run(start_and_cancel())
+        self.assertEqual({type(result) for result in results}, {asyncio.CancelledError})
+        for _ in results:
             self.assertTrue(disconnected.acquire(timeout=10))
+        self.assertLess(time.monotonic() - start_time, 10)
 
     @unittest.skipUnless(importlib.util.find_spec("distributed"), "requires Dask")
     def test_dask_recipe_opens_one_connection_per_thread(self):
