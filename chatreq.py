@@ -76,7 +76,7 @@ from dataclasses import dataclass
 from email.utils import mktime_tz, parsedate_tz
 from http.client import HTTPConnection, HTTPException, HTTPMessage, HTTPResponse, IncompleteRead
 from ipaddress import IPv4Address, IPv6Address, ip_network
-from typing import TYPE_CHECKING, Any, BinaryIO, NamedTuple, Protocol, Self, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, Self, cast
 from urllib.parse import parse_qs, quote, unquote_plus, urlencode, urlsplit
 from urllib.request import BaseHandler, OpenerDirector, ProxyHandler, Request, getproxies, proxy_bypass
 lazy import logging  # Requires Python 3.15. A lazy import runs on first use, which shortens the start-up.
@@ -252,6 +252,11 @@ def _freeze_json(name: str, value: Any, depth: int = 0) -> Any:
     return value
 
 
+def _copy_json(document: _JsonDict) -> _JsonDict:
+    """Return a mutable copy of `document`, made of plain dicts and lists."""
+    return dict(json.loads(_encode_json(document)))
+
+
 class Message(_FrozenDict):
     """One message of a conversation, as a read-only dict. A plain dict with a "role" works wherever a Message does."""
 
@@ -288,9 +293,12 @@ class Message(_FrozenDict):
 
     @classmethod
     def tool(cls, call_id: str, result: object) -> Self:
-        """Create the result message for the tool call `call_id`. A `result` that is not a str is sent as JSON."""
+        """Create the result message for the tool call `call_id`.
+
+        A `result` that is not a str is sent as JSON. So is an empty str, because some servers reject empty content.
+        """
         _require_type("call_id", call_id, str, "a string")
-        if not isinstance(result, str):
+        if not isinstance(result, str) or result == "":
             result = json.dumps(result, ensure_ascii=False, allow_nan=False)
         return cls(role="tool", tool_call_id=call_id, content=result)
 
@@ -411,6 +419,9 @@ class RequestBody:
     user: str | None = _declare_field("a string", str)
     safety_identifier: str | None = _declare_field("a string", str)
     prompt_cache_key: str | None = _declare_field("a string", str)
+    prompt_cache_options: _JsonMapping | None = _declare_field("a dict", Mapping)
+    prompt_cache_retention: str | None = _declare_field("a string", str)
+    moderation: _JsonMapping | None = _declare_field("a dict", Mapping)
     extra_body: _JsonMapping | None = _declare_field("a dict", Mapping)
     query_params: _StringMapping | None = _declare_field("a dict of strings", Mapping, item_type=str)
 
@@ -424,8 +435,7 @@ class RequestBody:
 
     def to_dict(self) -> _JsonDict:
         """Return the JSON body as plain dicts and lists, with extra_body merged in and without query_params."""
-        body: _JsonDict = json.loads(_encode_json(self._payload))
-        return body
+        return _copy_json(self._payload)
 
     @classmethod
     def from_dict(cls, body: _JsonMapping) -> Self:
@@ -714,6 +724,18 @@ class ChatParameters:
     def prompt_cache_key(self, value: str | None) -> Self:
         """Set the key that groups requests with a common prefix, for the server's prompt cache."""
         return self._replace_field("prompt_cache_key", value)
+
+    def prompt_cache_options(self, value: _JsonMapping | None) -> Self:
+        """Set the options of the server's prompt cache, such as {"ttl": "30m"}."""
+        return self._replace_field("prompt_cache_options", value)
+
+    def prompt_cache_retention(self, value: str | None) -> Self:
+        """Set how long the prompt cache is kept, such as "24h". This field preceded prompt_cache_options()."""
+        return self._replace_field("prompt_cache_retention", value)
+
+    def moderation(self, value: _JsonMapping | None) -> Self:
+        """Set the "model" and "policy" with which the server moderates the input and the output."""
+        return self._replace_field("moderation", value)
 
     def extra_body(self, value: _JsonMapping | None) -> Self:
         """Set keys that are merged last into the body, validated only as JSON. Replaces any previous extra_body."""
@@ -1304,15 +1326,17 @@ class ToolCall:
     @property
     def arguments(self) -> _JsonDict:
         """The decoded arguments; a custom tool's text is at "input". Raises OutputError if they are invalid JSON."""
-        arguments = _try_parse_json(self.arguments_json)
-        if not isinstance(arguments, dict) or arguments.keys() == {_INVALID_JSON_KEY}:
-            raise OutputError(
-                f"the arguments of {self.name} are not a complete JSON object: {self.arguments_json:.200}"
-            )
-        return arguments
+        return _parse_arguments_json(self)
 
     def __repr__(self) -> str:
         return f"ToolCall({self.id!r}, {self.name!r}, {self.arguments_json!r})"
+
+
+def _parse_arguments_json(call: ToolCall, parse_float: type = float) -> _JsonDict:
+    arguments = _try_parse_json(call.arguments_json, parse_float)
+    if not isinstance(arguments, dict) or arguments.keys() == {_INVALID_JSON_KEY}:
+        raise OutputError(f"the arguments of {call.name} are not a complete JSON object: {call.arguments_json:.200}")
+    return arguments
 
 
 @dataclass(frozen=True)
@@ -1777,7 +1801,7 @@ def _has_end_marker(message: _JsonDict) -> bool:
 
 def _has_valid_arguments(call: ToolCall) -> bool:
     try:
-        _ = call.arguments
+        _parse_arguments_json(call)
     except OutputError:  # They are truncated, or are only a placeholder.
         return False
     return True
@@ -2660,6 +2684,7 @@ from decimal import Decimal
 from types import MethodType, NoneType, SimpleNamespace
 from typing import (
     Annotated,
+    BinaryIO,
     Literal,
     NewType,
     NotRequired,
@@ -2672,6 +2697,7 @@ from typing import (
     get_type_hints,
 )
 lazy import argparse
+lazy import difflib
 lazy import inspect
 lazy from fractions import Fraction
 lazy from pathlib import Path, PurePath
@@ -2692,10 +2718,15 @@ _MEDIA_TYPES = {
     ".mp3": "audio/mpeg",
     ".pdf": "application/pdf",
 }
-_FILE_SIGNATURES = rb"""(?xs)
-    (?P<png> \x89PNG ) | (?P<jpg> \xff\xd8\xff ) | (?P<gif> GIF8[79]a )
-    | (?P<webp> RIFF....WEBP ) | (?P<wav> RIFF....WAVE ) | (?P<pdf> %PDF- )
-"""
+_FILE_SIGNATURES = {
+    rb"\x89PNG": "image/png",
+    rb"\xff\xd8\xff": "image/jpeg",
+    rb"GIF8[79]a": "image/gif",
+    rb"RIFF....WEBP": "image/webp",
+    rb"RIFF....WAVE": "audio/wav",
+    rb"%PDF-": "application/pdf",
+}
+_AUDIO_FORMATS = {"audio/wav": "wav", "audio/x-wav": "wav", "audio/mpeg": "mp3", "audio/mp3": "mp3"}
 _SUPPORTED_MEDIA = "the supported types are UTF-8 text, PNG, JPEG, GIF, WebP, WAV, MP3 and PDF"
 _ENCODING_HINT = f"if it is text, save it as UTF-8; {_SUPPORTED_MEDIA}"
 
@@ -2710,12 +2741,8 @@ def attach(source: str | os.PathLike[str] | bytes, media_type: str | None = None
     if isinstance(source, bytes):
         return _read_content_part(io.BytesIO(source), media_type, path="")
     path = os.fspath(source)
-    url_match = re.match(r"(?i)\s*(https?://[^?#]*|data:image/)", path)
-    if url_match:
-        media_type = media_type or _MEDIA_TYPES.get(Path(url_match[0].strip()).suffix.lower(), "image/")
-        if "image/" not in media_type.lower():
-            raise ValueError(f"cannot attach {path}: only an image can be a URL; download the file first")
-        return {"type": "image_url", "image_url": {"url": path.strip()}}
+    if path.lstrip().lower().startswith(("http://", "https://", "data:image/")):
+        return _build_url_part(path.strip(), media_type)
     try:
         with open(path, "rb") as file:
             return _read_content_part(file, media_type, path)
@@ -2723,16 +2750,21 @@ def attach(source: str | os.PathLike[str] | bytes, media_type: str | None = None
         raise ValueError(f"cannot read {path}: {error.strerror}") from None
 
 
+def _build_url_part(url: str, media_type: str | None) -> _JsonDict:
+    address, _, _ = _strip_query(url).partition("#")
+    media_type = media_type or _find_extension_type(address)
+    if media_type and not media_type.strip().lower().startswith("image/"):
+        raise ValueError(f"cannot attach {url}: only an image can be a URL; download the file first")
+    return {"type": "image_url", "image_url": {"url": url}}
+
+
 def _read_content_part(file: BinaryIO, media_type: str | None, path: str) -> _JsonDict:
     """Read `file` into a content part. `path` is empty if the caller passed bytes."""
     label = path or f"the data with media_type={media_type!r}"
     data = _read_input(file, label)
-    if not media_type:
-        signature = re.match(_FILE_SIGNATURES, data)
-        extension = f".{signature.lastgroup}" if signature else Path(path.strip()).suffix.lower()
-        media_type = _MEDIA_TYPES.get(extension, "text/plain" if path else "")
+    media_type = media_type or _detect_media_type(data, path)
     media_type = media_type.partition(";")[0].strip().lower()
-    if re.search("^text/|json|xml|yaml", media_type):
+    if media_type.startswith("text/") or any(name in media_type for name in ("json", "xml", "yaml")):
         text = _decode_text(data, label)
         return {"type": "text", "text": _wrap_file_text(text, path) if path else text}
     if not data:
@@ -2740,13 +2772,27 @@ def _read_content_part(file: BinaryIO, media_type: str | None, path: str) -> _Js
     encoded = base64.b64encode(data).decode()
     if media_type.startswith("image/"):
         return {"type": "image_url", "image_url": {"url": f"data:{media_type};base64,{encoded}"}}
-    if media_type in ("audio/wav", "audio/x-wav", "audio/mpeg", "audio/mp3"):
-        audio_format = "wav" if "wav" in media_type else "mp3"
-        return {"type": "input_audio", "input_audio": {"data": encoded, "format": audio_format}}
+    if media_type in _AUDIO_FORMATS:
+        return {"type": "input_audio", "input_audio": {"data": encoded, "format": _AUDIO_FORMATS[media_type]}}
     if media_type == "application/pdf":
         filename = Path(path).name or "file.pdf"
         return {"type": "file", "file": {"filename": filename, "file_data": f"data:{media_type};base64,{encoded}"}}
     raise ValueError(f"{label} has an unsupported type; {_SUPPORTED_MEDIA}")
+
+
+def _detect_media_type(data: bytes, path: str) -> str:
+    """Return the type by the file signature, else the extension. Any other file is text, but other bytes have none."""
+    for signature, media_type in _FILE_SIGNATURES.items():
+        if re.match(signature, data, re.DOTALL):
+            return media_type
+    if not path:
+        return ""
+    return _find_extension_type(path) or "text/plain"
+
+
+def _find_extension_type(path: str) -> str | None:
+    _, extension = os.path.splitext(path.strip())
+    return _MEDIA_TYPES.get(extension.lower())
 
 
 def _read_input(file: BinaryIO, label: str) -> bytes:
@@ -2764,7 +2810,7 @@ def _decode_text(data: bytes, label: str) -> str:
         raise ValueError(f"{label} has invalid UTF-8 at byte offset {error.start}; {_ENCODING_HINT}") from None
     if "\0" in text:
         raise ValueError(f"{label} contains a NUL byte; {_ENCODING_HINT}")
-    return re.sub("\r\n?", "\n", text.removeprefix("\ufeff"))
+    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
 def _wrap_file_text(text: str, path: str) -> str:
@@ -2780,69 +2826,98 @@ def _wrap_file_text(text: str, path: str) -> str:
 class OfflineClient(Client):
     """A Client with no network, for lessons and tests. `requests` lists the request bodies, as dicts.
 
-    It returns `replies` in order: each is a str, an assistant message as a dict, or an exception to raise. When none
-    is left, it raises ChatError. Given no replies, it echoes each prompt. A tool call has the format of the API:
+    It returns `replies` in order. Each is a str, an assistant message as a dict, a complete response such as
+    `reply.raw`, or an exception to raise. When none is left, it raises ChatError. Given no replies, it echoes each
+    prompt. A tool call has the format of the API:
 
         {"tool_calls": [{"function": {"name": "get_weather", "arguments": {"city": "Oslo"}}}]}
     """
 
-    def __init__(self, *replies: str | _JsonMapping | BaseException):
+    def __init__(self, *replies: str | _JsonMapping | BaseException) -> None:
         super().__init__("http://localhost/offline", api_key="", retries=0)
         self.requests: list[_JsonDict] = []
-        self._opener = _OfflineOpener(iter(replies) if replies else None, self.requests)
+        self._opener = _OfflineOpener(replies, self.requests)
 
 
-@dataclass
 class _OfflineOpener(OpenerDirector):
     """Records each request and responds with the next reply, instead of opening a connection."""
 
-    replies: Iterator[Any] | None
-    requests: list[_JsonDict]
+    def __init__(self, replies: Sequence[str | _JsonMapping | BaseException], requests: list[_JsonDict]) -> None:
+        super().__init__()
+        self._replies = iter(replies) if replies else None
+        self._requests = requests
 
     def open(self, request: _Request, timeout: float) -> _Response:  # type: ignore[override]
         payload = json.loads(request.body)
-        self.requests.append(payload)
-        if self.replies:
-            reply = next(self.replies, ChatError("OfflineClient has no replies left"))
-        else:
+        self._requests.append(payload)
+        reply: str | _JsonMapping | BaseException
+        if self._replies is None:
             reply = f"(offline echo) {_extract_text(payload['messages'][-1])}"
+        else:
+            reply = next(self._replies, ChatError("OfflineClient has no replies left"))
         if isinstance(reply, BaseException):
             raise reply
-        _require_type("each reply", reply, (str, Mapping), "a str, an assistant message as a dict, or an exception")
+        _require_type("each reply", reply, (str, Mapping), "a str, a message or response as a dict, or an exception")
         if isinstance(reply, str):
             reply = {"content": reply}
-        return _OfflineResponse(reply, payload.get("stream"))  # type: ignore[abstract]
+        return _OfflineResponse(_encode_reply(dict(reply), stream=bool(payload.get("stream"))))
 
 
-class _OfflineResponse(_Response):
-    """An assistant message, encoded as one JSON object or as one event per word. The inherited methods do nothing."""
+def _encode_reply(reply: _JsonDict, stream: bool) -> str:
+    """Return a response body. An assistant message becomes one JSON object, or one event per word."""
+    if "choices" in reply or "error" in reply:  # It is a complete response.
+        return json.dumps(reply)
+    message = {"role": "assistant", **reply}
+    last_choice = {"index": 0, "finish_reason": "tool_calls" if reply.get("tool_calls") else "stop"}
+    if not (stream and isinstance(reply.get("content"), str)):
+        return json.dumps({"choices": [{**last_choice, "message": message}]})
+    fragments = re.split("(?= )", message.pop("content"))
+    choices: list[_JsonDict] = [{"delta": {"content": fragment}} for fragment in fragments]
+    choices.append({**last_choice, "delta": message})
+    events = [json.dumps({"choices": [choice]}) for choice in choices]
+    return "".join(f"data: {data}\n\n" for data in [*events, "[DONE]"])
 
-    status = 200
 
-    def __init__(self, reply: _JsonMapping, stream: bool):
-        message = {"role": "assistant", **reply}
-        last_choice = {"index": 0, "finish_reason": "tool_calls" if reply.get("tool_calls") else "stop"}
-        text = _encode_json({"choices": [last_choice | {"message": message}]})
-        if stream and isinstance(reply.get("content"), str):
-            choices = [{"delta": {"content": word}} for word in re.split("(?= )", message.pop("content"))]
-            events = [_encode_json({"choices": [choice]}) for choice in [*choices, last_choice | {"delta": message}]]
-            text = "".join(f"data: {data}\n\n" for data in [*events, "[DONE]"])
+class _OfflineResponse:
+    """A _Response that has no connection."""
+
+    def __init__(self, text: str) -> None:
+        self.status = 200
         self.headers = HTTPMessage()
-        self.body = io.BytesIO(text.encode())
+        self.body: _BinaryFile = io.BytesIO(text.encode())
+
+    def reset_timeout(self) -> None:
+        pass
+
+    def release(self) -> None:
+        pass
+
+    def close(self) -> None:
+        pass
 
 
 # --- JSON Schema
 
+_Function = Callable[..., object]
+
 _METADATA_HINT = "a str, since a constraint would not be enforced (use Literal, or check it in __post_init__)"
 _MANUAL_SCHEMA_HINT = "use a type from help(as_format), or write the JSON Schema by hand and read reply.json()"
 _ANNOTATION_HINTS = {
-    "dict": "only a tool parameter can be a dict, and only with str keys; otherwise use a dataclass or TypedDict",
-    "Any": "only a tool parameter can be Any; otherwise use a union of the possible types",
-    "list": "add the item type, as in list[str]",
-    "set": "use list[T]",
-    "tuple": "use tuple[T, ...], or a dataclass for items of different types",
+    dict: "only a tool parameter can be a dict, and only with str keys; otherwise use a dataclass or TypedDict",
+    Any: "only a tool parameter can be Any; otherwise use a union of the possible types",
+    list: "add the item type, as in list[str]",
+    set: "use list[T]",
+    tuple: "use tuple[T, ...], or a dataclass for items of different types",
 }
-_JSON_TYPES = (str, int, Decimal, bool, NoneType, list, dict)
+_JSON_TYPES = (str, int, Decimal, bool, NoneType, list, dict)  # Fractions are parsed as Decimal, to lose no digit.
+_ANNOTATION_WRAPPERS = (Annotated, Required, NotRequired, ReadOnly)
+# Servers compile a pattern to a grammar, so these use only basic syntax.
+_DECIMAL_PATTERN = r"-?(0|[1-9][0-9]*)(\.[0-9]+)?"
+_DATE_PATTERN = "[0-9]{4}-(0[1-9]|1[0-2])-(0[1-9]|[12][0-9]|3[01])"
+_HOUR_AND_MINUTE_PATTERN = "([01][0-9]|2[0-3]):[0-5][0-9]"
+_TIME_PATTERN = rf"{_HOUR_AND_MINUTE_PATTERN}(:[0-5][0-9](\.[0-9]{{1,6}})?)?(Z|[+-]{_HOUR_AND_MINUTE_PATTERN})?"
+_DATETIME_PATTERN = f"{_DATE_PATTERN}T{_TIME_PATTERN}"
+_UUID_PATTERN = "[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}"
 
 
 def as_format(cls: type) -> _JsonDict:
@@ -2855,67 +2930,95 @@ def as_format(cls: type) -> _JsonDict:
         date, datetime, Decimal, Path and UUID, which the model writes as strings
         `type` aliases, NewType and Annotated[T, "description"]
 
-    Any other annotation, or a recursive one, is a TypeError. A class's own docstring is its description. The schema is
-    cached, and therefore read-only.
+    Any other annotation, or a recursive one, is a TypeError. A class's own docstring is its description, and so is the
+    `doc` of a dataclass field. llama.cpp and Ollama enforce the schema but never show it to the model, so describe the
+    fields in the prompt too. The schema is cached, and therefore read-only.
     """
     schema = _get_response_decoder(cls).schema
-    return {"type": "json_schema", "json_schema": {"name": _get_schema_name(cls), "strict": True, "schema": schema}}
+    name = _sanitize_name(cls.__name__)
+    return {"type": "json_schema", "json_schema": {"name": name, "strict": True, "schema": schema}}
 
 
 def parse[T](reply: Completion, cls: type[T]) -> T:
     """Return the JSON in `reply` as an instance of `cls`, or raise OutputError with the path of the invalid value.
 
     Two coercions apply. A string where the type accepts none is parsed as JSON, once. Null means the default, for a
-    field that has one and does not accept None.
+    field that has one and does not accept None. A union selects the first branch whose schema the value satisfies, and
+    an integer prefers int to float. Only if there is no such branch do coercions and defaults apply.
     """
     _require_type("reply", reply, Completion, "a Completion")
-    decoder = _get_response_decoder(cls)  # type: ignore[arg-type]
+    decoder = _get_response_decoder(cls)
     value = _extract_json(reply, Decimal)
     try:
-        return decoder.decode_value(value, coerce=True)  # type: ignore[no-any-return]
-    except OutputError as error:
-        raise OutputError(f"{cls.__name__}{error}", reply) from None
+        return cast(T, decoder.decode_value(value, is_lenient=True))
+    except _MismatchError as mismatch:
+        raise OutputError(f"{cls.__name__}{mismatch}", reply) from None
 
 
-def _get_schema_name(class_or_function: Any) -> str:
-    return re.sub("[^a-zA-Z0-9_-]", "_", class_or_function.__name__)[:64]
+def _sanitize_name(name: str) -> str:
+    """Return `name` in the form that servers require of a schema's or a tool's name."""
+    return re.sub("[^a-zA-Z0-9_-]", "_", name)[:64] or "_"
+
+
+def _get_response_decoder(cls: type) -> _Decoder:
+    if not _is_record_class(cls):
+        raise TypeError(f"cls must be a dataclass or TypedDict, got {cls!r:.80}; wrap it in one, or write the schema")
+    return _build_response_decoder(cls)
 
 
 @functools.lru_cache
-def _get_response_decoder(cls: Any) -> _TypeDecoder:
-    if not _is_record_class(cls):
-        raise TypeError(f"cls must be a dataclass or TypedDict, got {cls!r:.80}; wrap it in one, or write the schema")
+def _build_response_decoder(cls: type) -> _Decoder:
     return _build_decoder(cls, _Context(cls.__name__, is_strict=True))
 
 
-@dataclass
-class _TypeDecoder:
+class _MismatchError(Exception):
+    """A JSON value does not match its annotation. Each enclosing decoder prepends its part of the path."""
+
+
+@dataclass(frozen=True)
+class _Decoder:
     """The JSON Schema of an annotation, and the conversion of a JSON value to it.
 
-    A value of one of `exact_types` needs no conversion. One of `input_types` is passed to convert(value, coerce), which
-    raises ValueError if it is invalid. Fractions arrive as Decimal, so that no digit is lost.
+    A value of one of `exact_types` needs no conversion. One of `input_types` is passed to convert(value, is_lenient),
+    which raises ValueError or _MismatchError if it is invalid. Unless `is_lenient` is true, the value must satisfy the
+    schema. Otherwise coercions, defaults and other formats of a string are accepted too.
     """
 
     schema: _JsonDict
-    exact_types: tuple[type, ...]
+    exact_types: tuple[type, ...] = ()
     input_types: tuple[type, ...] = ()
-    convert: Any = None
+    convert: Callable[[Any, bool], object] | None = None
 
-    def decode_value(self, value: object, coerce: bool) -> Any:
-        """Raise OutputError for an invalid `value`. Each enclosing decoder prepends its part of the path."""
+    def decode_value(self, value: object, is_lenient: bool) -> object:
+        """Return `value` as an instance of the annotation, or raise _MismatchError."""
+        try:
+            return self.convert_value(value, is_lenient)
+        except _MismatchError:
+            if not (is_lenient and isinstance(value, str)):
+                raise
+            parsed_value = _try_parse_json(value, Decimal)
+            if parsed_value is _NOT_JSON or isinstance(parsed_value, str):
+                raise
+        return self.convert_value(parsed_value, is_lenient)
+
+    def convert_value(self, value: object, is_lenient: bool) -> object:
+        """Like decode_value(), but never parse a string as JSON."""
         if type(value) in self.exact_types:
             return value
-        if type(value) in self.input_types:
+        if self.convert and type(value) in self.input_types:
             try:
-                return self.convert(value, coerce)
+                return self.convert(value, is_lenient)
             except ValueError, ArithmeticError:
-                pass
-        if coerce and isinstance(value, str):
-            parsed = _try_parse_json(value, Decimal)
-            if parsed is not _NOT_JSON and not isinstance(parsed, str):
-                return self.decode_value(parsed, coerce)
-        expected = _select_non_empty(self.schema, "type", "enum", "description")
-        raise OutputError(f" must match {expected}, got {json.dumps(value, ensure_ascii=False, default=float):.80}")
+                pass  # The schema explains the mismatch better.
+        expected = _select_non_empty(self.schema, "type", "enum", "description") or self.schema
+        actual = json.dumps(value, ensure_ascii=False, default=float)
+        raise _MismatchError(f" must match {expected}, got {actual:.80}")
+
+    def add_descriptions(self, *descriptions: str | None) -> _Decoder:
+        """Return a copy whose schema is read-only, and has `descriptions` before its own."""
+        texts = [text for text in (*descriptions, self.schema.get("description")) if text]
+        schema = self.schema | _select_non_empty({"description": "\n".join(texts).strip()})
+        return copy.replace(self, schema=_freeze_json("a schema", schema))
 
 
 class _Context(NamedTuple):
@@ -2926,185 +3029,264 @@ class _Context(NamedTuple):
     parents: tuple[object, ...] = ()
 
 
-def _build_decoder(annotation: Any, context: _Context) -> _TypeDecoder:  # noqa: C901  (One branch per annotation.)
+class _Field(NamedTuple):
+    """A field of a class, or a parameter of a function."""
+
+    annotation: Any
+    is_required: bool
+    description: str | None = None
+
+
+def _build_decoder(annotation: Any, context: _Context) -> _Decoder:
     """Return the decoder for `annotation`, or raise TypeError if it is not supported."""
     if annotation in context.parents:
         raise TypeError(f"{context.field} has the recursive annotation {annotation!r:.80}; {_MANUAL_SCHEMA_HINT}")
     context = context._replace(parents=(*context.parents, annotation))
-    origin = get_origin(annotation) or annotation
-    args = get_args(annotation)
+    decoder = (
+        _build_wrapper_decoder(annotation, context)
+        or _build_generic_decoder(annotation, context)
+        or _build_class_decoder(annotation or NoneType, context)
+    )
+    if decoder is None:
+        origin = get_origin(annotation) or annotation
+        hint = next((hint for cls, hint in _ANNOTATION_HINTS.items() if cls is origin), _MANUAL_SCHEMA_HINT)
+        raise TypeError(f"{context.field} has the unsupported annotation {annotation!r:.80}; {hint}")
+    return decoder
+
+
+def _build_wrapper_decoder(annotation: Any, context: _Context) -> _Decoder | None:
+    """Return the decoder for an annotation that only names, qualifies or describes another; otherwise None."""
     if isinstance(annotation, TypeAliasType):
         return _build_decoder(call_evaluate_function(annotation.evaluate_value, Format.FORWARDREF), context)
     if isinstance(annotation, NewType):
         return _build_decoder(annotation.__supertype__, context)
-    if origin in (Annotated, Required, NotRequired, ReadOnly):
-        for metadata in args[1:]:
-            _require_type(f"the Annotated metadata of {context.field}", metadata, str, _METADATA_HINT)
-        return _add_descriptions(_build_decoder(args[0], context), *args[1:])
+    if get_origin(annotation) in _ANNOTATION_WRAPPERS:
+        inner_annotation, *descriptions = get_args(annotation)
+        for description in descriptions:
+            _require_type(f"the Annotated metadata of {context.field}", description, str, _METADATA_HINT)
+        return _build_decoder(inner_annotation, context).add_descriptions(*descriptions)
+    return None
+
+
+def _build_generic_decoder(annotation: Any, context: _Context) -> _Decoder | None:
+    """Return the decoder for a union, a Literal, Any or a supported collection; otherwise None."""
+    origin = get_origin(annotation) or annotation
+    args = get_args(annotation)
     if origin is Union:
         return _build_union_decoder([_build_decoder(arg, context) for arg in args])
-    if origin in (list, Sequence) and args:
-        return _build_collection_decoder(list, _build_decoder(args[0], context))
-    if origin is tuple and args[1:] == (...,):
-        return _build_collection_decoder(tuple, _build_decoder(args[0], context))
-    if origin is dict and not context.is_strict:
-        key_decoder, value_decoder = (_build_decoder(arg, context) for arg in args or (str, Any))
-        if key_decoder.exact_types == (str,):
-            return _build_collection_decoder(dict, value_decoder)
-    if annotation is Any and not context.is_strict:
-        return _TypeDecoder({}, (), _JSON_TYPES, _convert_any)
     if origin is Literal:
         return _build_enum_decoder(args, context)
-    if isinstance(annotation, enum.EnumType):
-        return _add_descriptions(_build_enum_decoder(list(annotation), context), annotation.__doc__)
-    if _is_record_class(annotation):
-        return _build_class_decoder(annotation, context)
-    for scalar_type, decoder in _build_scalar_decoders().items():
-        if scalar_type is (annotation or NoneType):
-            return decoder
-    hint = _ANNOTATION_HINTS.get(getattr(origin, "__name__", ""), _MANUAL_SCHEMA_HINT)
-    raise TypeError(f"{context.field} has the unsupported annotation {annotation!r:.80}; {hint}")
+    if origin in (list, Sequence) and args:
+        return _build_array_decoder(list, _build_decoder(args[0], context))
+    if origin is tuple and args[1:] == (...,):
+        return _build_array_decoder(tuple, _build_decoder(args[0], context))
+    if context.is_strict:  # It has no open objects.
+        return None
+    if origin is Any:
+        return _Decoder({}, input_types=_JSON_TYPES, convert=_convert_any)
+    if origin is dict:
+        key_annotation, item_annotation = args or (str, Any)
+        if _build_decoder(key_annotation, context).exact_types == (str,):
+            return _build_dict_decoder(_build_decoder(item_annotation, context))
+    return None
 
 
-def _is_record_class(annotation: object) -> bool:
-    """Return whether `annotation` is a dataclass or a TypedDict, including one from typing_extensions."""
-    return isinstance(annotation, type) and (dataclasses.is_dataclass(annotation) or hasattr(annotation, "__total__"))
+def _build_class_decoder(cls: object, context: _Context) -> _Decoder | None:
+    """Return the decoder for an Enum, a record or a scalar; otherwise None."""
+    if not isinstance(cls, type):
+        return None
+    if issubclass(cls, enum.Enum):
+        return _build_enum_decoder(list(cls), context).add_descriptions(cls.__doc__)
+    if _is_record_class(cls):
+        fields = _list_dataclass_fields(cls) if dataclasses.is_dataclass(cls) else _list_typed_dict_fields(cls)
+        decoder = _build_record_decoder(cls, fields, context._replace(field=cls.__name__))
+        return decoder.add_descriptions(_get_own_docstring(cls))
+    return _get_scalar_decoders().get(cls)
 
 
-def _add_descriptions(decoder: _TypeDecoder, *descriptions: str | None) -> _TypeDecoder:
-    text = "\n".join(filter(None, [*descriptions, decoder.schema.get("description")]))
-    schema = decoder.schema | _select_non_empty({"description": text.strip()})
-    return copy.replace(decoder, schema=_freeze_json("a schema", schema))
+def _build_union_decoder(branches: list[_Decoder]) -> _Decoder:
+    def convert_union(value: object, is_lenient: bool) -> object:
+        try:
+            return _select_branch(branches, value, is_lenient=False)
+        except _MismatchError:
+            if not is_lenient:
+                raise
+        return _select_branch(branches, value, is_lenient=True)
 
-
-def _build_union_decoder(options: list[_TypeDecoder]) -> _TypeDecoder:
-    def convert_union(value: object, coerce: bool) -> object:
-        for allows_coercion in sorted({False, coerce}):  # An exact match takes precedence over a coerced one.
-            messages = []
-            for option in options:
-                try:
-                    return option.decode_value(value, allows_coercion)
-                except OutputError as error:
-                    messages.append(str(error))
-        raise OutputError(", or".join(messages))
-
-    exact_types = options[0].exact_types
-    if NoneType in options[-1].exact_types:  # For X | None, this saves an exception per null.
+    exact_types = branches[0].exact_types
+    if NoneType in branches[-1].exact_types:  # For X | None, this saves an exception per null.
         exact_types += (NoneType,)
-    schema = {"anyOf": [option.schema for option in options]}
-    return _TypeDecoder(schema, exact_types, _JSON_TYPES, convert_union)
+    return _Decoder({"anyOf": [branch.schema for branch in branches]}, exact_types, _JSON_TYPES, convert_union)
 
 
-def _build_collection_decoder(collection_type: type, item_decoder: _TypeDecoder) -> _TypeDecoder:
-    """Return the decoder for a list, tuple or dict whose items all have one type."""
+def _select_branch(branches: list[_Decoder], value: object, is_lenient: bool) -> object:
+    """Return the result of the first branch that accepts `value`. An integer becomes a float only as a last resort."""
+    messages = []
+    float_result = None
+    for branch in branches:
+        try:
+            result = branch.convert_value(value, is_lenient)
+        except _MismatchError as mismatch:
+            messages.append(str(mismatch))
+            continue
+        if not (type(value) is int and type(result) is float):
+            return result
+        float_result = result
+    if float_result is None:
+        raise _MismatchError(", or".join(messages))
+    return float_result
 
-    def convert_items(value: Any, coerce: bool) -> object:
-        items = {}
-        for key, item in value.items() if collection_type is dict else enumerate(value):
-            try:
-                items[key] = item_decoder.decode_value(item, coerce)
-            except OutputError as error:
-                raise OutputError(f"[{key!r:.80}]{error}") from None
-        return items if collection_type is dict else collection_type(items.values())
 
-    if collection_type is dict:
-        return _TypeDecoder({"type": "object", "additionalProperties": item_decoder.schema}, (), (dict,), convert_items)
-    return _TypeDecoder({"type": "array", "items": item_decoder.schema}, (), (list,), convert_items)
-
-
-def _build_enum_decoder(members: Sequence[object], context: _Context) -> _TypeDecoder:
-    values = _freeze_json(context.field, [getattr(member, "value", member) for member in members])
-    type_names = sorted({_build_decoder(type(value), context).schema["type"] for value in values})
-    schema = {"type": type_names[0] if len(type_names) == 1 else type_names, "enum": values}
+def _build_enum_decoder(members: Sequence[object], context: _Context) -> _Decoder:
+    """Return the decoder for the values of a Literal or the members of an Enum."""
+    values = [member.value if isinstance(member, enum.Enum) else member for member in members]
+    values_by_type = defaultdict(list)
+    for value in _freeze_json(context.field, values):
+        type_name = _build_decoder(type(value), context).schema["type"]
+        values_by_type[type_name].append(value)
+    # Anthropic rejects an enum that has a list of types.
+    schemas = [{"type": type_name, "enum": group} for type_name, group in values_by_type.items()]
+    schema = schemas[0] if len(schemas) == 1 else {"anyOf": schemas}
     # The second item of a key separates True from 1, which Python considers equal.
     keys = [(value, type(value) is bool) for value in _try_parse_json(_encode_json(values), Decimal)]
-    return _TypeDecoder(
-        schema, (), _JSON_TYPES, lambda value, coerce: members[keys.index((value, type(value) is bool))]
-    )
+
+    def convert_member(value: object, is_lenient: bool) -> object:
+        return members[keys.index((value, type(value) is bool))]
+
+    return _Decoder(schema, input_types=_JSON_TYPES, convert=convert_member)
 
 
-def _build_class_decoder(cls: Any, context: _Context) -> _TypeDecoder:
-    annotations = _resolve_annotations(cls, cls.__name__)
-    if dataclasses.is_dataclass(cls):
-        parameters = _get_parameters(cls)
-        annotations = {name: annotations.get(name) for name in parameters}
-        optional_names = _find_optional_names(parameters)
-    else:
-        optional_names = cls.__optional_keys__
-    decoder = _build_object_decoder(cls, annotations, optional_names, context._replace(field=cls.__name__))
-    # For a class without a docstring, @dataclass generates one from the signature.
-    return _add_descriptions(decoder, re.sub(rf"^{re.escape(cls.__name__)}(\(.*\))?$", "", cls.__doc__ or ""))
-
-
-def _build_object_decoder(
-    factory: Any, annotations: _JsonDict, optional_names: set[str], context: _Context
-) -> _TypeDecoder:
-    """Return the decoder for the fields of a class or the parameters of a function, which `factory` takes by name."""
-    decoders = {
-        name: _build_decoder(annotation, context._replace(field=f"{context.field}.{name}"))
-        for name, annotation in annotations.items()
-    }
-    required_names = [name for name in decoders if name not in optional_names]
-
-    def convert_object(value: _JsonDict, coerce: bool) -> object:
-        fields = {}
-        for name, item in value.items():
-            if name not in decoders:
-                raise OutputError(f".{name:.80} is not a known field")
+def _build_array_decoder(result_type: Callable[[list[object]], object], item_decoder: _Decoder) -> _Decoder:
+    def convert_array(value: list[object], is_lenient: bool) -> object:
+        items = []
+        for index, item in enumerate(value):
             try:
-                fields[name] = decoders[name].decode_value(item, coerce)
-            except OutputError as error:
-                if not (coerce and item is None and name in optional_names):  # Then null means the default.
-                    raise OutputError(f".{name}{error}") from None
-        for name in required_names:
-            if name not in fields:
-                raise OutputError(f".{name} is missing")
+                items.append(item_decoder.decode_value(item, is_lenient))
+            except _MismatchError as mismatch:
+                raise _MismatchError(f"[{index}]{mismatch}") from None
+        return result_type(items)
+
+    return _Decoder({"type": "array", "items": item_decoder.schema}, input_types=(list,), convert=convert_array)
+
+
+def _build_dict_decoder(item_decoder: _Decoder) -> _Decoder:
+    def convert_dict(value: _JsonDict, is_lenient: bool) -> object:
+        items = {}
+        for key, item in value.items():
+            try:
+                items[key] = item_decoder.decode_value(item, is_lenient)
+            except _MismatchError as mismatch:
+                raise _MismatchError(f"[{key!r:.80}]{mismatch}") from None
+        return items
+
+    schema = {"type": "object", "additionalProperties": item_decoder.schema}
+    return _Decoder(schema, input_types=(dict,), convert=convert_dict)
+
+
+def _build_record_decoder(factory: _Function, fields: dict[str, _Field], context: _Context) -> _Decoder:
+    """Return the decoder for the fields of a class or the parameters of a function, which `factory` takes by name."""
+    decoders = {}
+    for name, field in fields.items():
+        decoder = _build_decoder(field.annotation, context._replace(field=f"{context.field}.{name}"))
+        decoders[name] = decoder.add_descriptions(field.description)
+    required_names = [name for name, field in fields.items() if field.is_required]
+    schema_required_names = list(fields) if context.is_strict else required_names
+
+    def convert_record(value: _JsonDict, is_lenient: bool) -> object:
+        arguments = _decode_fields(value, decoders, required_names, is_lenient)
+        for name in required_names if is_lenient else schema_required_names:
+            if name not in arguments:
+                raise _MismatchError(f".{name} is missing")
         try:
-            return factory(**fields)
+            return factory(**arguments)
         except ValueError as error:  # From the class's __post_init__().
-            raise OutputError(f" is not a valid {context.field}: {error}") from None
+            raise _MismatchError(f" is not a valid {context.field}: {error}") from None
 
     properties = {name: decoder.schema for name, decoder in decoders.items()}
     schema = {"type": "object", "properties": properties, "additionalProperties": False}
-    # Some servers reject an empty list.
-    schema |= _select_non_empty({"required": list(decoders) if context.is_strict else required_names})
-    return _TypeDecoder(schema, (), (dict,), convert_object)
+    if schema_required_names:  # Some servers reject an empty list.
+        schema["required"] = schema_required_names
+    return _Decoder(schema, input_types=(dict,), convert=convert_record)
 
 
-def _resolve_annotations(owner: Any, name: str, namespace: _JsonDict | None = None) -> _JsonDict:
-    try:
-        return get_type_hints(owner, namespace, include_extras=True)
-    except (NameError, TypeError) as error:
-        annotations = inspect.get_annotations(owner, format=Format.STRING)
-        raise TypeError(f"cannot resolve the annotations of {name} {annotations}: {error}") from None
+def _decode_fields(
+    value: _JsonDict, decoders: dict[str, _Decoder], required_names: list[str], is_lenient: bool
+) -> dict[str, object]:
+    fields = {}
+    for name, item in value.items():
+        if name not in decoders:
+            raise _MismatchError(f".{name:.80} is not a known field")
+        try:
+            fields[name] = decoders[name].decode_value(item, is_lenient)
+        except _MismatchError as mismatch:
+            means_default = is_lenient and item is None and name not in required_names
+            if not means_default:
+                raise _MismatchError(f".{name}{mismatch}") from None
+    return fields
 
 
-def _get_parameters(function: Any) -> dict[str, inspect.Parameter]:
-    """Return the parameters of `function`, except those that a functools.partial binds."""
-    # Decorators are skipped, up to an object that binds arguments.
-    function = inspect.unwrap(function, stop=lambda wrapper: isinstance(wrapper, (functools.partial, MethodType)))
-    if isinstance(function, functools.partial):
-        unbound = list(_get_parameters(function.func).items())[len(function.args) :]
-        return {name: parameter for name, parameter in unbound if name not in function.keywords}
-    return dict(inspect.signature(function, annotation_format=Format.FORWARDREF).parameters)
+def _build_string_decoder(
+    parse_string: Callable[[Any], object], description: str, pattern: str = "", format_name: str = ""
+) -> _Decoder:
+    """Return the decoder for a type that the model writes as a string. `pattern` matches what its schema allows."""
+
+    def convert_string(value: object, is_lenient: bool) -> object:
+        if pattern and not is_lenient:
+            if not (isinstance(value, str) and re.fullmatch(pattern, value)):
+                raise ValueError("the value does not match the pattern")
+        return parse_string(value)
+
+    schema = {"type": "string", "description": description}
+    if format_name:
+        schema["format"] = format_name
+    elif pattern:
+        schema["pattern"] = f"^{pattern}$"
+    return _Decoder(schema, input_types=(str,), convert=convert_string)
 
 
-def _find_optional_names(parameters: dict[str, inspect.Parameter]) -> set[str]:
-    return {name for name, parameter in parameters.items() if parameter.default is not parameter.empty}
+@functools.cache
+def _get_scalar_decoders() -> dict[type, _Decoder]:
+    """Return the decoder of each scalar type. As a constant, this table would defeat the lazy imports.
+
+    Servers that compile a schema to a grammar enforce "format" and "pattern", and never show "description" to the
+    model. datetime has a pattern, because the format "date-time" would force the model to invent a UTC offset.
+    """
+    decimal_decoder = _build_string_decoder(_parse_decimal, "A decimal number, such as 19.99", _DECIMAL_PATTERN)
+    return {
+        str: _Decoder({"type": "string"}, exact_types=(str,)),
+        bool: _Decoder({"type": "boolean"}, exact_types=(bool,)),
+        NoneType: _Decoder({"type": "null"}, exact_types=(NoneType,)),
+        int: _Decoder({"type": "integer"}, exact_types=(int,), input_types=(Decimal,), convert=_convert_integer),
+        float: _Decoder({"type": "number"}, input_types=(Decimal, int), convert=_convert_float),
+        Decimal: copy.replace(decimal_decoder, input_types=(str, Decimal, int)),
+        date: _build_string_decoder(date.fromisoformat, "An ISO 8601 date, as YYYY-MM-DD", _DATE_PATTERN, "date"),
+        datetime: _build_string_decoder(
+            _parse_datetime, "An ISO 8601 time, as YYYY-MM-DDThh:mm:ss and any offset", _DATETIME_PATTERN
+        ),
+        Path: _build_string_decoder(Path, "A file system path"),
+        UUID: _build_string_decoder(UUID, "A UUID", _UUID_PATTERN, "uuid"),
+    }
 
 
-def _convert_float(value: int | Decimal, coerce: bool) -> float:
-    number = float(value)
-    if math.isinf(number):
-        raise ValueError("the number is too large for a float")
-    return number
-
-
-def _convert_integer(value: Decimal, coerce: bool) -> int:
+def _convert_integer(value: Decimal, is_lenient: bool) -> int:
     """Accept 2.0 for 2, since JSON has only one number type."""
     if value % 1:
         raise ValueError("the number has a fractional part")
     return int(value)
+
+
+def _convert_float(value: Decimal | int, is_lenient: bool) -> float:
+    number = float(value)
+    if math.isinf(number):
+        raise ValueError("the number is too large for a float")
+    if not is_lenient and type(value) is int and number != value:
+        raise ValueError("a float would round the integer, which another branch of the union may not")
+    return number
+
+
+def _convert_any(value: object, is_lenient: bool) -> object:
+    """Return `value` with a float for each Decimal."""
+    return json.loads(json.dumps(value, default=float, allow_nan=False))
 
 
 def _parse_decimal(value: str | int | Decimal) -> Decimal:
@@ -3114,44 +3296,85 @@ def _parse_decimal(value: str | int | Decimal) -> Decimal:
     return number
 
 
-def _convert_any(value: object, coerce: bool) -> object:
-    """Return `value` with a float for each Decimal."""
-    return json.loads(json.dumps(value, default=float, allow_nan=False))
+def _parse_datetime(text: str) -> datetime:
+    return datetime.fromisoformat(text.upper())  # RFC 3339 also allows "t" and "z".
 
 
-def _build_string_decoder(parse_string: Any, description: str, *number_types: type, **keywords: str) -> _TypeDecoder:
-    schema = {"type": "string", "description": description, **keywords}
-    return _TypeDecoder(schema, (), (str, *number_types), lambda value, coerce: parse_string(value))
+def _is_record_class(annotation: object) -> bool:
+    """Return whether `annotation` is a dataclass or a TypedDict, including one from typing_extensions."""
+    if not isinstance(annotation, type):
+        return False
+    return dataclasses.is_dataclass(annotation) or hasattr(annotation, "__total__")
 
 
-def _build_scalar_decoders() -> dict[type, _TypeDecoder]:
-    """Return the decoder of each scalar type. As a constant, this table would defeat the lazy imports.
+def _get_own_docstring(cls: type) -> str:
+    """Return the docstring of `cls`, unless @dataclass has generated it from the name and the signature."""
+    docstring = cls.__doc__ or ""
+    name, _, signature = docstring.partition("(")
+    is_generated = name == cls.__name__ and (not signature or signature.endswith(")"))
+    return "" if is_generated else docstring
 
-    Servers that compile a schema to a grammar enforce "format", and never show "description" to the model. datetime
-    has no format, because "date-time" would force the model to invent a UTC offset.
-    """
+
+def _list_dataclass_fields(cls: type) -> dict[str, _Field]:
+    annotations = _resolve_annotations(cls, cls.__name__)
+    descriptions = {field.name: field.doc for field in dataclasses.fields(cls)}
     return {
-        str: _TypeDecoder({"type": "string"}, (str,)),
-        bool: _TypeDecoder({"type": "boolean"}, (bool,)),
-        NoneType: _TypeDecoder({"type": "null"}, (NoneType,)),
-        int: _TypeDecoder({"type": "integer"}, (int,), (Decimal,), _convert_integer),
-        float: _TypeDecoder({"type": "number"}, (), (Decimal, int), _convert_float),
-        Decimal: _build_string_decoder(_parse_decimal, "A decimal number, such as 19.99", Decimal, int),
-        date: _build_string_decoder(date.fromisoformat, "An ISO 8601 date, as YYYY-MM-DD", format="date"),
-        datetime: _build_string_decoder(
-            lambda text: datetime.fromisoformat(text.upper()), "An ISO 8601 time, as YYYY-MM-DDThh:mm:ss and any offset"
-        ),
-        Path: _build_string_decoder(Path, "A file system path"),
-        UUID: _build_string_decoder(UUID, "A UUID", format="uuid"),
+        name: _Field(annotations.get(name), _is_required_parameter(cls.__name__, parameter), descriptions.get(name))
+        for name, parameter in _get_parameters(cls).items()
     }
+
+
+def _list_typed_dict_fields(cls: Any) -> dict[str, _Field]:
+    return {
+        name: _Field(annotation, _is_required_key(annotation, default=name in cls.__required_keys__))
+        for name, annotation in _resolve_annotations(cls, cls.__name__).items()
+    }
+
+
+def _is_required_key(annotation: Any, default: bool) -> bool:
+    """Apply Required or NotRequired, which __required_keys__ ignores if the annotation is a string."""
+    origin = get_origin(annotation)
+    if origin in (Required, NotRequired):
+        return origin is Required
+    if origin in _ANNOTATION_WRAPPERS:
+        return _is_required_key(get_args(annotation)[0], default)
+    return default
+
+
+def _is_required_parameter(owner_name: str, parameter: inspect.Parameter) -> bool:
+    """Return whether `parameter` has no default. Raise TypeError if its default only describes a field."""
+    default = parameter.default
+    # The field objects of pydantic, dataclasses and msgspec all have these two attributes.
+    if hasattr(default, "default") and hasattr(default, "default_factory"):
+        raise TypeError(
+            f"{owner_name}.{parameter.name} has a {type(default).__name__} object as its default; use a plain default, "
+            'Annotated[T, "description"], and Literal or your own check for a constraint'
+        )
+    return default is parameter.empty
+
+
+def _resolve_annotations(owner: Any, name: str, namespace: dict[str, Any] | None = None) -> dict[str, Any]:
+    try:
+        return get_type_hints(owner, namespace, include_extras=True)
+    except (NameError, TypeError) as error:
+        annotations = inspect.get_annotations(owner, format=Format.STRING)
+        raise TypeError(f"cannot resolve the annotations of {name} {annotations}: {error}") from None
+
+
+def _get_parameters(function: _Function) -> dict[str, inspect.Parameter]:
+    """Return the parameters of `function`, except those that a functools.partial binds."""
+    # Decorators are skipped, up to an object that binds arguments.
+    function = inspect.unwrap(function, stop=lambda wrapper: isinstance(wrapper, (functools.partial, MethodType)))
+    if isinstance(function, functools.partial):
+        unbound = list(_get_parameters(function.func).items())[len(function.args) :]
+        return {name: parameter for name, parameter in unbound if name not in function.keywords}
+    return dict(inspect.signature(function, annotation_format=Format.FORWARDREF).parameters)
 
 
 # --- Tools
 
-_Functions = Sequence[Callable[..., object]]
 
-
-def as_tool(function: Callable[..., object]) -> _JsonDict:
+def as_tool(function: _Function) -> _JsonDict:
     """Return the tool definition of a function, method or functools.partial, from its signature and docstring.
 
     Parameters take the annotations of as_format(), and also dict[str, T], dict and Any. A parameter or nested field
@@ -3160,26 +3383,27 @@ def as_tool(function: Callable[..., object]) -> _JsonDict:
     declaration = {
         "name": _get_tool_name(function),
         "description": inspect.getdoc(_find_owner(function, "__doc__")),
-        "parameters": _build_arguments_decoder(function).schema,
+        "parameters": _copy_json(_build_arguments_decoder(function).schema),
     }
     return {"type": "function", "function": _select_non_empty(declaration)}
 
 
-def call_tool(call: ToolCall, functions: _Functions) -> Message:
+def call_tool(call: ToolCall, functions: Sequence[_Function]) -> Message:
     """Run `call` with validated arguments, and return the tool message to append.
 
     An unknown name or invalid arguments become the result, for the model to read. The function's own exception
-    propagates. A result is a str, or is sent as JSON: JSON values, dataclasses, enums, sets, iterators, and as strings
-    the datetime types, Decimal, Fraction, Path and UUID. Any other type is a TypeError.
+    propagates. A result is a non-empty str, or is sent as JSON: JSON values, dataclasses, enums, sets, iterators, and
+    as strings the datetime types, Decimal, Fraction, Path and UUID. Any other type is a TypeError.
     """
     _require_type("call", call, ToolCall, "an item of reply.tool_calls")
-    return Message.tool(call.id, _serialize_result(_run_call(call, functions)))
+    result = _run_call(call, _index_functions(functions), catch=())
+    return Message.tool(call.id, _serialize_result(result))
 
 
 def run_tools(
     client: Client,
     params: ChatParameters,
-    functions: _Functions,
+    functions: Sequence[_Function],
     *,
     max_rounds: int = 10,
     on_text: Callable[[str], object] | None = None,
@@ -3189,13 +3413,18 @@ def run_tools(
     """Run the model's calls until it makes none. Return the final Completion and the complete conversation.
 
     functions    replaces the function tools in `params`; tools of other types are kept
-    max_rounds   the limit on the number of requests; reaching it is an OutputError
+    max_rounds   the limit on the number of rounds, each a completion and its calls; reaching it is an OutputError
     on_text      if given, each response is streamed, and this receives its text
     on_reply     receives each Completion before its calls run
     catch        the exception classes that become the tool result instead of propagating
 
-    A completion that is empty and cut short, or has the finish reason "tool_calls" and no call, is an OutputError.
-    A tool_choice that forces a call applies only to the first round, and is removed from the conversation.
+    A JSON response_format prevents calls on llama.cpp and Ollama, so each round is sent without it. If the model makes
+    no call, only `on_reply` receives that completion, and the round is sent again with the format. This costs one more
+    request per loop, and `on_text` receives only the text of requests that have the format.
+
+    A completion with no call is an OutputError if it has the finish reason "tool_calls", or if it has no text and is
+    cut short or only reasoning. A tool_choice that forces a call applies only to the first round, and is removed from
+    the conversation. In the name of a call, each character that servers reject is replaced with "_".
 
     Any exception carries the conversation as `params`, and passing that back resumes the loop. A function that has
     returned never runs again. Pending calls run first, without `on_reply`, so to approve each call, write a loop around
@@ -3204,41 +3433,156 @@ def run_tools(
     _require_type("params", params, ChatParameters, "a ChatParameters")
     _require_type("max_rounds", max_rounds, int, "an integer")
     _require_range("max_rounds", max_rounds, 1)
-    payload = params.build()._payload
-    other_tools = [tool for tool in _get_objects(payload, "tools") if "function" not in tool]
-    params = params.tools([*other_tools, *map(as_tool, _index_functions(functions).values())] or None)
-    params, calls = _close_skipped_calls(params)
+    loop = _ToolLoop(client, params, _index_functions(functions), on_text, on_reply, catch)
     try:
-        for round_index in range(max_rounds + 1):
-            for call in calls:
-                result = _run_call(call, functions, catch)
-                content = "Error: the function ran, but its result could not be serialized"
-                try:
-                    content = _serialize_result(result)
-                finally:
-                    params = params.append(Message.tool(call.id, content))
-            if round_index == max_rounds:
-                break
-            reply = _request_completion(client, params, on_text)
-            calls = reply.tool_calls
-            is_unusable = _is_unusable(reply)
-            if not is_unusable:
-                params = params.append(reply.message).tool_choice(_remove_forced_choice(payload.get("tool_choice")))
-            if on_reply:
-                on_reply(reply)
-            if is_unusable:
-                raise OutputError(f"no tool call or final text arrived (finish reason {reply.finish_reason!r})", reply)
-            if not calls:
-                return reply, params
-        raise OutputError(f"the model was still calling tools after max_rounds={max_rounds}", reply)
+        reply = loop.run_rounds(max_rounds)
     except BaseException as error:
-        # A nested loop's conversation is replaced, but not the `params` of a database error, for example.
-        if isinstance(error, ChatError) or isinstance(getattr(error, "params", params), ChatParameters):
-            object.__setattr__(error, "params", params)  # The exception may be a frozen dataclass.
+        _attach_params(error, loop.params)
         raise
+    return reply, loop.params
 
 
-def _index_functions(functions: _Functions) -> dict[str, Any]:
+class _ToolLoop:
+    """The state of run_tools(). `params` is the conversation so far, which is resumable after each step."""
+
+    def __init__(
+        self,
+        client: Client,
+        params: ChatParameters,
+        functions: dict[str, _Function],
+        on_text: Callable[[str], object] | None,
+        on_reply: Callable[[Completion], object] | None,
+        catch: tuple[type[Exception], ...],
+    ) -> None:
+        self._client = client
+        self._functions = functions
+        self._on_text = on_text
+        self._on_reply = on_reply or _ignore_value
+        self._catch = catch
+        payload = params.build()._payload
+        self._defers_format = bool(functions) and _is_json_format(payload.get("response_format"))
+        self._later_tool_choice = _remove_forced_choice(payload.get("tool_choice"))
+        tools = [tool for tool in _get_objects(payload, "tools") if "function" not in tool]
+        tools += map(as_tool, functions.values())
+        self.params, self._pending_calls = _repair_history(params.tools(tools or None))
+
+    def run_rounds(self, max_rounds: int) -> Completion:
+        self._run_pending_calls()
+        reply = None
+        for _ in range(max_rounds):
+            reply = self._request_round()
+            self._append_reply(reply)
+            if not reply.tool_calls:
+                return reply
+            self._run_pending_calls()
+        raise OutputError(f"the model was still calling tools after max_rounds={max_rounds}", reply)
+
+    def _request_round(self) -> Completion:
+        if self._defers_format:
+            on_text = None if self._on_text is None else _ignore_value
+            reply = _request_completion(self._client, self.params.response_format(None), on_text)
+            if reply.tool_calls or _is_unusable(reply):
+                return reply
+            self._on_reply(reply)
+        return _request_completion(self._client, self.params, self._on_text)
+
+    def _append_reply(self, reply: Completion) -> None:
+        if _is_unusable(reply):
+            self._on_reply(reply)
+            raise OutputError(f"no tool call or final text arrived (finish reason {reply.finish_reason!r})", reply)
+        message = _sanitize_call_names(reply.message)
+        self.params = self.params.append(message).tool_choice(self._later_tool_choice)
+        self._pending_calls = _parse_tool_calls(message)
+        self._on_reply(reply)
+
+    def _run_pending_calls(self) -> None:
+        for call in self._pending_calls:
+            result = _run_call(call, self._functions, self._catch)
+            # The function has run, so the call gets a result even if serialization raises. Resuming then skips it.
+            content = "Error: the function ran, but its result could not be serialized"
+            try:
+                content = _serialize_result(result)
+            finally:
+                self.params = self.params.append(Message.tool(call.id, content))
+
+
+def _ignore_value(value: object) -> None:
+    pass
+
+
+def _request_completion(client: Client, params: ChatParameters, on_text: Callable[[str], object] | None) -> Completion:
+    if on_text is None:
+        return client.complete(params)
+    with client.stream(params) as stream:
+        for text in stream:
+            on_text(text)
+        return stream.result()
+
+
+def _is_json_format(response_format: object) -> bool:
+    return isinstance(response_format, Mapping) and response_format.get("type") != "text"
+
+
+def _is_unusable(reply: Completion) -> bool:
+    """Return whether `reply` can neither continue the loop nor end it."""
+    if reply.tool_calls:
+        return False
+    if (reply.finish_reason or "").lower() in ("tool_call", "tool_calls", "tool_use"):
+        return True
+    if reply.text.strip():
+        return False
+    has_reasoning = bool(reply.reasoning) or any(key in reply.message for key in _REASONING_KEYS)
+    has_other_output = bool(reply.refusal or reply.audio)
+    return reply.cut_short or (has_reasoning and not has_other_output)
+
+
+def _remove_forced_choice(tool_choice: Any) -> Any:
+    """Return a tool_choice that lets the model stop calling tools."""
+    if isinstance(tool_choice, Mapping) and "allowed_tools" in tool_choice:
+        return {**tool_choice, "allowed_tools": {**tool_choice["allowed_tools"], "mode": "auto"}}
+    return tool_choice if tool_choice in ("auto", "none") else None
+
+
+def _attach_params(error: BaseException, params: ChatParameters) -> None:
+    """Set error.params. A nested loop's conversation is replaced, but not the `params` of a database error."""
+    previous_params = getattr(error, "params", params)
+    if isinstance(error, ChatError) or isinstance(previous_params, ChatParameters):
+        object.__setattr__(error, "params", params)  # The exception may be a frozen dataclass.
+
+
+def _repair_history(params: ChatParameters) -> tuple[ChatParameters, list[ToolCall]]:
+    """Return a conversation that servers accept: each call has a valid name, and each skipped call has a result.
+
+    Also return the pending calls: those at the end of the history that have no result yet.
+    """
+    messages = []
+    pending: list[ToolCall] = []
+    for message in map(_sanitize_call_names, params.history):
+        if message["role"] == "tool":
+            pending = [call for call in pending if call.id != message.get("tool_call_id")]
+        else:
+            messages += [Message.tool(call.id, "Error: this call was not run") for call in pending]
+            pending = _parse_tool_calls(message)
+        messages.append(message)
+    valid_ids = {call.id for call in pending if call.id and isinstance(call.id, str)}
+    if len(valid_ids) < len(pending):
+        raise TypeError("each item of tool_calls in messages must have a unique id, as a string")
+    return params.messages(messages), pending
+
+
+def _sanitize_call_names(message: Message) -> Message:
+    """Return `message` with valid function names. Models generate others, such as "functions.search"."""
+    calls = []
+    for call in _get_objects(message, "tool_calls"):
+        function = _get_field(call, "function", dict)
+        if function:
+            name = _sanitize_name(_get_field(function, "name", str))
+            call = {**call, "function": {**function, "name": name}}
+        calls.append(call)
+    return Message(message, tool_calls=calls) if calls else message
+
+
+def _index_functions(functions: Sequence[_Function]) -> dict[str, _Function]:
     """Return `functions` by their tool names."""
     _require_type("functions", functions, _ARRAY, "a list")
     functions_by_name = {}
@@ -3250,63 +3594,71 @@ def _index_functions(functions: _Functions) -> dict[str, Any]:
     return functions_by_name
 
 
-def _find_owner(function: Any, attribute: str) -> Any:
+def _find_owner(function: _Function, attribute: str) -> _Function:
     """Return `function` or, if it is a functools.partial that has no `attribute` of its own, what it calls."""
     while isinstance(function, functools.partial) and attribute not in vars(function):
         function = function.func
     return function
 
 
-def _get_tool_name(function: Any) -> str:
+def _get_tool_name(function: _Function) -> str:
     owner = _find_owner(function, "__name__")
     if not hasattr(owner, "__name__") or isinstance(owner, type) or inspect.iscoroutinefunction(function):
         raise TypeError(f"a tool must be a named function, not a class or an async function; got {owner!r:.80}")
-    return _get_schema_name(owner)
+    return _sanitize_name(owner.__name__)
 
 
-def _build_arguments_decoder(function: Any) -> _TypeDecoder:
+def _find_globals(function: _Function) -> dict[str, Any]:
+    """Return the namespace in which `function` was defined. Decorators may be outside a partial, and inside it."""
+    owner = _find_owner(inspect.unwrap(function), "__globals__")
+    return getattr(inspect.unwrap(owner), "__globals__", {})
+
+
+def _build_arguments_decoder(function: _Function) -> _Decoder:
     tool_name = _get_tool_name(function)
     parameters = _get_parameters(function)
-    annotations = {}
     for name, parameter in parameters.items():
         is_keyword = parameter.kind in (parameter.POSITIONAL_OR_KEYWORD, parameter.KEYWORD_ONLY)
         if parameter.annotation is parameter.empty or not is_keyword:
             raise TypeError(f"{tool_name}.{name} must have an annotation, and accept one value by keyword")
-        annotations[name] = parameter.annotation
-    namespace = getattr(inspect.unwrap(_find_owner(inspect.unwrap(function), "__globals__")), "__globals__", {})
     # Only these annotations are resolved. Those of the result and of bound arguments may name unimported types.
-    annotations = _resolve_annotations(SimpleNamespace(__annotations__=annotations), tool_name, namespace)
-    return _build_object_decoder(
-        dict, annotations, _find_optional_names(parameters), _Context(tool_name, is_strict=False)
-    )
+    owner = SimpleNamespace(__annotations__={name: parameter.annotation for name, parameter in parameters.items()})
+    annotations = _resolve_annotations(owner, tool_name, _find_globals(function))
+    fields = {
+        name: _Field(annotations[name], _is_required_parameter(tool_name, parameter))
+        for name, parameter in parameters.items()
+    }
+    return _build_record_decoder(dict, fields, _Context(tool_name, is_strict=False))
 
 
-def _run_call(call: ToolCall, functions: _Functions, catch: Any = ()) -> object:
+def _run_call(call: ToolCall, functions: dict[str, _Function], catch: tuple[type[Exception], ...]) -> object:
     """Return the function's result, or an error message for the model."""
-    functions_by_name = _index_functions(functions)
-    if call.name not in functions_by_name:
-        return f"Error: there is no tool named {call.name!r:.80}; use one of {list(functions_by_name)}"
-    function = functions_by_name[call.name]
+    if call.name not in functions:
+        return f"Error: there is no tool named {call.name!r:.80}; use one of {list(functions)}"
+    function = functions[call.name]
+    decoder = _build_arguments_decoder(function)
     try:
-        # Reading call.arguments rejects a truncated call. Parsing them again keeps every digit of a fraction.
-        exact_arguments = call.arguments and _try_parse_json(call.arguments_json, Decimal)
-        arguments = _build_arguments_decoder(function).decode_value(exact_arguments, coerce=True)
-    except OutputError as error:
+        arguments = cast(_JsonDict, decoder.decode_value(_parse_arguments_json(call, Decimal), is_lenient=True))
+    except (OutputError, _MismatchError) as error:
         return f"Error: {str(error).removeprefix('.')}"
     try:
         result = function(**arguments)
-        return list(result) if isinstance(result, Iterator) else result  # A generator runs only when it is consumed.
+        if isinstance(result, Iterator):
+            result = list(result)  # A generator runs only when it is consumed.
     except catch as error:
         return f"Error: {type(error).__name__}: {error}"
+    return result
 
 
 def _serialize_result(result: Any) -> str:
     if _is_text_part(result):  # From attach().
         result = result["text"]
-    return result if isinstance(result, str) else json.dumps(_convert_to_json(result), ensure_ascii=False)
+    if isinstance(result, str):
+        return result
+    return json.dumps(_convert_to_json(result), ensure_ascii=False)
 
 
-def _convert_to_json(value: Any) -> Any:
+def _convert_to_json(value: object) -> Any:
     """Convert a tool's result to JSON types, or raise TypeError. The str() of other objects may omit their data."""
     if isinstance(value, enum.Enum):
         return _convert_to_json(value.value)
@@ -3314,11 +3666,10 @@ def _convert_to_json(value: Any) -> Any:
         return value
     if isinstance(value, (list, tuple, Set, Iterator)):
         return list(map(_convert_to_json, value))
-    if dataclasses.is_dataclass(type(value)):
+    if dataclasses.is_dataclass(value) and not isinstance(value, type):
         value = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    match value:
-        case {"image_url": {"url": _}, "type": _} | {"input_audio": {"data": _}} | {"file": {"file_data": _}}:
-            raise TypeError("a tool result cannot be a media part; send it in a Message.user() after the result")
+    if _is_media_part(value):
+        raise TypeError("a tool result cannot be a media part; send it in a Message.user() after the result")
     if isinstance(value, Mapping):
         converted = {str(_convert_to_json(key)): _convert_to_json(item) for key, item in value.items()}
         if len(converted) == len(value):  # Otherwise two keys, such as 1 and "1", have the same text.
@@ -3328,58 +3679,30 @@ def _convert_to_json(value: Any) -> Any:
     raise TypeError(f"a tool result of type {type(value).__name__} cannot be sent without loss; return a str or JSON")
 
 
-def _request_completion(client: Client, params: ChatParameters, on_text: Callable[[str], object] | None) -> Completion:
-    if not on_text:
-        return client.complete(params)
-    with client.stream(params) as stream:
-        for text in stream:
-            on_text(text)
-        return stream.result()
-
-
-def _is_unusable(reply: Completion) -> bool:
-    """Return whether `reply` can neither continue the loop nor end it."""
-    announces_call = str(reply.finish_reason).lower().startswith("tool_")
-    is_empty = reply.cut_short and not reply.text.strip()
-    return not reply.tool_calls and (announces_call or is_empty)
-
-
-def _close_skipped_calls(params: ChatParameters) -> tuple[ChatParameters, list[ToolCall]]:
-    """Give the result "not run" to each call that a later message skipped, since servers reject a call without one.
-
-    Also return the pending calls: those at the end of the history that have no result yet.
-    """
-    messages = []
-    pending: list[ToolCall] = []
-    for message in params.history:
-        if message["role"] == "tool":
-            pending = [call for call in pending if call.id != message.get("tool_call_id")]
-        else:
-            messages += [Message.tool(call.id, "Error: this call was not run") for call in pending]
-            pending = _parse_tool_calls(message)
-        messages.append(message)
-    if len({call.id for call in pending if call.id and isinstance(call.id, str)}) < len(pending):
-        raise TypeError("each item of tool_calls in messages must have a unique id, as a string")
-    return params.messages(messages), pending
-
-
-def _remove_forced_choice(tool_choice: Any) -> Any:
-    """Return a tool_choice that lets the model stop calling tools."""
-    if isinstance(tool_choice, Mapping) and "allowed_tools" in tool_choice:
-        return {**tool_choice, "allowed_tools": {**tool_choice["allowed_tools"], "mode": "auto"}}
-    return tool_choice if tool_choice in ("auto", "none") else None
+def _is_media_part(value: object) -> bool:
+    match value:
+        case (
+            {"type": "image_url", "image_url": {"url": _}}
+            | {"type": "input_audio", "input_audio": {"data": _}}
+            | {"type": "file", "file": {"file_data": _}}
+        ):
+            return True
+        case _:
+            return False
 
 
 # --- Command line
 
 _STDIN_NOTICE_DELAY = 2
+_MISSPELLING_CUTOFF = 0.85  # "max_token" is above this similarity to a field's name, and "top_k" is below it.
+_MULTILINE_DELIMITER = '"""'
 
 
 def main(argv: Sequence[str] | None = None) -> int:
-    """Run the command line, and return its exit status.
+    """Run the command line, and return its exit status. --help, --version and a closed pipe raise SystemExit(0).
 
-    That is 0 for success; 1 for an error, a refusal or a truncated response; 2 for a usage error; and 130 for Ctrl-C.
-    --help, --version and a closed pipe raise SystemExit(0) instead.
+    The status is 0 for success; 1 for an error, a refusal, or an empty or truncated response; 2 for a usage error; and
+    130 for Ctrl-C.
     """
     if isinstance(sys.stdout, io.TextIOWrapper):  # A terminal keeps its encoding, and escapes other characters.
         sys.stdout.reconfigure(encoding=None if sys.stdout.isatty() else "utf-8", errors="backslashreplace")
@@ -3397,7 +3720,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     return 0
 
 
-def _parse_arguments(argv: Sequence[str] | None) -> Any:
+def _parse_arguments(argv: Sequence[str] | None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         "chatreq",
         description="Send a prompt to a model. The API key, if one is required, comes from OPENAI_API_KEY.",
@@ -3408,7 +3731,14 @@ def _parse_arguments(argv: Sequence[str] | None) -> Any:
     add("-m", "--model", default="", help="the model (default: the saved one, else OPENAI_MODEL)")
     add("-s", "--system", help="a system message, which replaces any saved one")
     add("-a", "--attach", action="append", default=[], metavar="FILE", help="an image, audio, PDF or text file")
-    add("-o", "--option", action="append", default=[], metavar="FIELD=VALUE", help="any field, as JSON or a string")
+    add(
+        "-o",
+        "--option",
+        action="append",
+        default=[],
+        metavar="FIELD=VALUE",
+        help="any field, as JSON or a string; null unsets it",
+    )
     add("-c", "--conversation", metavar="FILE", help="continue the conversation saved in FILE, or start one")
     add("--base-url", metavar="URL", help="the server (default: OPENAI_BASE_URL, else OpenAI)")
     add("--timeout", type=float, default=600, metavar="SECONDS", help="the limit on each wait (default: 600)")
@@ -3420,41 +3750,94 @@ def _parse_arguments(argv: Sequence[str] | None) -> Any:
     return parser.parse_intermixed_args(argv)
 
 
-def _run_command(args: Any) -> None:
-    """Run one turn, or an interactive chat. A failed turn does not change the conversation."""
+def _run_command(args: argparse.Namespace) -> None:
     if args.verbose or sys.stderr.isatty():
         logging.basicConfig(format="%(message)s", level="DEBUG" if args.verbose else "INFO", force=True)
-    file = _ConversationFile(args.conversation) if args.conversation else None
-    params = _apply_arguments(file.load_params() if file else ChatParameters(), args)
-    parts = list(map(attach, args.attach))
-    client = OfflineClient() if args.offline else Client(args.base_url, timeout=args.timeout)
-
-    def run_turn(prompt: str) -> None:
-        nonlocal params
-        next_params, _ = _close_skipped_calls(params.append(Message.user(prompt, *parts)))
-        defaults: _JsonDict = {"model": "offline", "stream": None if args.json else True}  # These are not saved.
-        body = RequestBody(**defaults | next_params._fields)
-        if args.dry_run:
-            _write_output(f"{json.dumps(body.to_dict(), indent=2)}\n")
-            return
-        if file:
-            file.require_unlocked()
-        next_params = next_params.append(_print_response(client, body, args.json).message)
-        if file:
-            file.save_params(next_params)
-        params = next_params
-        parts.clear()
-
-    if args.prompt or args.dry_run or not (sys.stdin and sys.stdin.isatty()):
-        run_turn(_read_prompt(args))
+    conversation = _Conversation(args)
+    is_terminal = sys.stdin is not None and sys.stdin.isatty()
+    if is_terminal and not (args.prompt or args.dry_run):
+        _run_chat(conversation)
     else:
-        _run_chat(run_turn)
+        conversation.run_turn(_read_prompt(args))
 
 
-def _apply_arguments(params: ChatParameters, args: Any) -> ChatParameters:
+class _Conversation:
+    """The command's conversation. A failed turn does not change it."""
+
+    def __init__(self, args: argparse.Namespace) -> None:
+        self._file = _ConversationFile(args.conversation) if args.conversation else None
+        saved_params = self._file.load_params() if self._file else ChatParameters()
+        self._params = _apply_arguments(saved_params, args)
+        self._attachments = [attach(path) for path in args.attach]
+        self._client = OfflineClient() if args.offline else Client(args.base_url, timeout=args.timeout)
+        self._printer = _Printer(exits_on_closed_pipe=self._file is None)
+        self._prints_json: bool = args.json
+        self._is_dry_run: bool = args.dry_run
+
+    def run_turn(self, prompt: str) -> None:
+        params, _ = _repair_history(self._params.append(Message.user(prompt, *self._attachments)))
+        unsaved_defaults: _JsonDict = {"model": "offline", "stream": None if self._prints_json else True}
+        body = RequestBody(**(unsaved_defaults | params._fields))
+        if self._is_dry_run:
+            self._printer.print_json(body.to_dict())
+            return
+        if self._file:
+            self._file.require_unlocked()
+        reply = self._print_response(body)
+        _require_usable_reply(reply, body)
+        params = params.append(reply.message)
+        if self._file:
+            self._file.save_params(params)
+        self._params = params
+        self._attachments = []
+        if self._printer.is_pipe_closed:
+            sys.exit(0)
+        if reply.cut_short:
+            _print_notice(_describe_truncation(reply))
+        if not self._prints_json and (reply.other_choices or _has_other_output(reply)):
+            _print_notice("the response contains more than this text; --json prints all of it")
+
+    def _print_response(self, body: RequestBody) -> Completion:
+        if body.stream and not self._prints_json:
+            with self._client.stream(body) as stream:
+                self._printer.print_chunks(stream.chunks())
+                return stream.result()
+        reply = self._client.complete(body)
+        if self._prints_json:
+            self._printer.print_json(reply.raw)
+        else:
+            self._printer.print_chunks([Chunk(reply.text, reply.reasoning, reply.raw)])
+        return reply
+
+
+def _require_usable_reply(reply: Completion, body: RequestBody) -> None:
+    """Raise OutputError if `reply` is a refusal, is empty, or is truncated other than at the user's token limit."""
+    if reply.refusal:
+        raise OutputError(f"the model refused: {reply.refusal}")
+    has_text = bool(reply.text.strip())
+    if reply.cut_short:
+        is_at_limit = (reply.finish_reason or "").lower() in ("length", "max_tokens")
+        has_user_limit = body.max_tokens or body.max_completion_tokens
+        if not (is_at_limit and has_user_limit and has_text):
+            raise OutputError(_describe_truncation(reply))
+    if not (has_text or _has_other_output(reply)):
+        raise OutputError(f"the response has no text (finish reason {reply.finish_reason!r})")
+
+
+def _describe_truncation(reply: Completion) -> str:
+    return f"the response is truncated (finish reason {reply.finish_reason!r})"
+
+
+def _has_other_output(reply: Completion) -> bool:
+    """Return whether the first choice has output that is not text."""
+    message = _find_message(_sort_choices(reply.raw["choices"])[0])
+    return bool(_select_non_empty(message, "tool_calls", "function_call", "audio", "images"))
+
+
+def _apply_arguments(params: ChatParameters, args: argparse.Namespace) -> ChatParameters:
     """Apply -m, -o and -s to a conversation."""
-    default_model = os.environ.get("OPENAI_MODEL", "").strip() or None
-    params = params.model(args.model.strip() or params._fields.get("model", default_model))
+    model = args.model.strip() or params._fields.get("model") or os.environ.get("OPENAI_MODEL", "").strip()
+    params = params.model(model or None)
     for option in args.option:
         params = _apply_option(params, option)
     if not (args.offline or "model" in params._fields):
@@ -3468,7 +3851,7 @@ def _apply_arguments(params: ChatParameters, args: Any) -> ChatParameters:
 
 
 def _apply_option(params: ChatParameters, option: str) -> ChatParameters:
-    """Apply one -o FIELD=VALUE. An unknown field goes to extra_body."""
+    """Apply one -o FIELD=VALUE. An unknown field goes to extra_body, and null unsets any field."""
     name, separator, text = option.partition("=")
     name = name.strip()
     if not (name and separator):
@@ -3476,111 +3859,158 @@ def _apply_option(params: ChatParameters, option: str) -> ChatParameters:
     value = _try_parse_json(text)
     if value is _NOT_JSON:
         value = text
+    extra_body = params._fields.get("extra_body", {})
     if name not in _CONSTRAINTS:
-        value = {name: value}
-        name = "extra_body"
+        if name not in extra_body:
+            _reject_misspelled_field(name)
+        other_items = {key: item for key, item in extra_body.items() if key != name}
+        return params.extra_body(other_items | _omit_nulls({name: value}) or None)
     if name == "extra_body" and isinstance(value, dict):
-        value = params._fields.get(name, {}) | value
+        value = extra_body | value
     try:
         return params._replace_field(name, value)
     except TypeError as error:
         raise ValueError(f"""{error}; write the value of -o as JSON, such as true, 0.5 or '"12"'""") from None
 
 
-def _run_chat(run_turn: Callable[[str], None]) -> None:
-    with suppress(ImportError):
-        import readline  # noqa: F401  (It gives input() line editing, and removes the terminal's line length limit.)
-    _print_notice('type one line, or several between two """ lines; Ctrl-D exits')
+def _reject_misspelled_field(name: str) -> None:
+    """Raise ValueError if `name` is close to a field's name. Most servers would ignore it."""
+    matches = difflib.get_close_matches(name.lower(), _CONSTRAINTS, n=1, cutoff=_MISSPELLING_CUTOFF)
+    if matches:
+        raise ValueError(
+            f"-o {name} is not a field; did you mean {matches[0]}? "
+            f"""To send it as it is, use -o extra_body='{{"{name}": VALUE}}'"""
+        )
+
+
+def _run_chat(conversation: _Conversation) -> None:
+    _enable_line_editing()
+    _print_notice(f"type one line, or several between two {_MULTILINE_DELIMITER} lines; Ctrl-D exits")
     while True:
         try:
-            prompt = input("> " if sys.stdout.isatty() else "").strip()
-            if prompt == '"""':
-                prompt = "\n".join(itertools.takewhile(lambda line: line.rstrip() != '"""', iter(input, None)))
+            prompt = _read_typed_prompt()
             if prompt:
-                run_turn(prompt)
+                conversation.run_turn(prompt)
         except EOFError:
             return
-        except (ChatError, KeyboardInterrupt) as error:  # An OSError, such as a failed save, ends the command.
-            _print_notice(str(error) or "interrupted")
+        except ChatError as error:  # An OSError, such as a failed save, ends the command.
+            _print_notice(error)
+        except KeyboardInterrupt:
+            _print_notice("interrupted")
 
 
-def _read_prompt(args: Any) -> str:
-    piped_text = _read_piped_text(has_prompt=args.prompt or args.attach)
-    prompt = "\n\n".join(filter(None, [" ".join(args.prompt), piped_text]))
+def _enable_line_editing() -> None:
+    """Let input() use readline, which also removes the terminal's limit on the length of a line."""
+    if sys.platform == "win32":
+        return
+    try:
+        import readline
+    except ImportError:
+        return
+    if readline.backend == "readline":  # Python disables this setting, which makes a paste one input.
+        readline.parse_and_bind("set enable-bracketed-paste on")
+
+
+def _read_typed_prompt() -> str:
+    text = _read_line("> " if sys.stdout.isatty() else "")
+    if text.strip() != _MULTILINE_DELIMITER:
+        is_paste = "\n" in text  # Its first line keeps its indentation.
+        return text.rstrip() if is_paste else text.strip()
+    lines = []
+    while (line := _read_line("")).rstrip() != _MULTILINE_DELIMITER:
+        lines.append(line)
+    return "\n".join(lines)
+
+
+def _read_line(prompt: str) -> str:
+    line = input(prompt)
+    if line.strip() == "\x04":  # The Windows console passes Ctrl-D on as a character.
+        raise EOFError("Ctrl-D")
+    return line
+
+
+def _read_prompt(args: argparse.Namespace) -> str:
+    piped_text = _read_piped_text(has_prompt=bool(args.prompt or args.attach))
+    prompt = "\n\n".join(text for text in (" ".join(args.prompt), piped_text) if text)
     if not (prompt.strip() or args.attach):
         raise ValueError("no prompt: pass one as arguments or on standard input (see --help)")
     return prompt
 
 
 def _read_piped_text(has_prompt: bool) -> str:
-    if not sys.stdin or sys.stdin.isatty():
+    if sys.stdin is None or sys.stdin.isatty():
         return ""
     stdin = sys.stdin.buffer
     if isinstance(stdin, io.BufferedReader):
-        if has_prompt and os.path.isfile(stdin.fileno()) and stdin.tell():  # A shell's `while read` loop is using it.
+        if has_prompt and _is_partly_read(stdin):  # A shell's `while read` loop may need the other lines.
+            _print_notice(
+                "standard input is a partly read file, and is not sent; "
+                "to send the remainder, use `cat | chatreq ...`, and to skip it silently, add </dev/null"
+            )
             return ""
-        timer = threading.Timer(
-            _STDIN_NOTICE_DELAY, _print_notice, ["waiting for standard input; add </dev/null to skip it"]
-        )
-        timer.start()
-        try:
-            stdin.peek()
-        finally:
-            timer.cancel()
-    return _decode_text(_read_input(stdin, "standard input"), "standard input").rstrip()
+        _wait_for_input(stdin)
+    data = _read_input(stdin, "standard input")
+    return _decode_text(data, "standard input").rstrip()
 
 
-def _print_response(client: Client, body: RequestBody, as_json: bool) -> Completion:
-    """Send `body` and print the response. Raise ChatError if it fails, is a refusal or is truncated."""
-    with client._open_stream(body, None, stream=False) as stream:
-        if not as_json:
-            _print_stream(stream)
-        reply = stream.result()
-    message = _get_field(reply.raw["choices"][0], "message", dict)
-    if as_json:
-        _write_output(f"{json.dumps(reply.raw, indent=2)}\n")
-    elif reply.other_choices or _select_non_empty(message, "tool_calls", "function_call", "audio", "images"):
-        _print_notice("the response contains more than this text; --json prints all of it")
-    if reply.refusal:
-        raise OutputError(f"the model refused: {reply.refusal}")
-    if reply.cut_short:
-        problem = f"the response is truncated (finish reason {reply.finish_reason!r})"
-        is_at_limit = str(reply.finish_reason).lower() in ("length", "max_tokens")
-        has_user_limit = body.max_tokens or body.max_completion_tokens
-        if not (is_at_limit and has_user_limit and reply.text.strip()):
-            raise OutputError(problem)
-        _print_notice(problem)
-    return reply
+def _is_partly_read(file: io.BufferedReader) -> bool:
+    descriptor = file.fileno()
+    return os.path.isfile(descriptor) and 0 < file.tell() < os.fstat(descriptor).st_size
 
 
-def _print_stream(stream: Stream) -> None:
-    """Print the text, and the reasoning if standard error is a terminal. End each with a newline."""
-    reasoning_end = ""
-    last_text = "\n"
+def _wait_for_input(stdin: io.BufferedReader) -> None:
+    """Wait for the first byte or EOF. If that takes long, tell the user why the command is silent."""
+    notice = "waiting for standard input; add </dev/null to skip it"
+    timer = threading.Timer(_STDIN_NOTICE_DELAY, _print_notice, [notice])
+    timer.start()
     try:
-        for text, reasoning, _ in stream.chunks():
-            if reasoning and sys.stderr.isatty():
-                print(reasoning, end="", file=sys.stderr, flush=True)
-                reasoning_end = "\n"
-            if text:
-                sys.stderr.write(reasoning_end)
-                reasoning_end = ""
-                last_text = text
-                _write_output(text)
+        stdin.peek()
     finally:
-        sys.stderr.write(reasoning_end)
-        if not last_text.endswith("\n"):
-            _write_output("\n")
+        timer.cancel()
 
 
-def _write_output(text: str) -> None:
-    try:
-        print(text, end="", flush=True)
-    except OSError as error:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Otherwise the flush at exit also fails.
-        if error.errno in (errno.EPIPE, errno.EINVAL):  # The reader closed the pipe. Windows reports EINVAL.
-            sys.exit(0)
-        raise
+class _Printer:
+    """Prints responses. After the reader closes the pipe, it exits, or discards the output so a turn can be saved."""
+
+    def __init__(self, exits_on_closed_pipe: bool) -> None:
+        self._exits_on_closed_pipe = exits_on_closed_pipe
+        self.is_pipe_closed = False
+
+    def print_json(self, document: _JsonDict) -> None:
+        self._write_text(json.dumps(document, indent=2) + "\n")
+
+    def print_chunks(self, chunks: Iterable[Chunk]) -> None:
+        """Print the text, and the reasoning if standard error is a terminal. End each with a newline."""
+        shows_reasoning = sys.stderr.isatty()
+        has_open_reasoning_line = False
+        has_open_text_line = False
+        try:
+            for chunk in chunks:
+                if chunk.reasoning and shows_reasoning:
+                    print(chunk.reasoning, end="", file=sys.stderr, flush=True)
+                    has_open_reasoning_line = True
+                if chunk.text and has_open_reasoning_line:
+                    print(file=sys.stderr)
+                    has_open_reasoning_line = False
+                if chunk.text:
+                    has_open_text_line = not chunk.text.endswith("\n")
+                    self._write_text(chunk.text)
+        finally:
+            if has_open_reasoning_line:
+                print(file=sys.stderr)
+            if has_open_text_line:
+                self._write_text("\n")
+
+    def _write_text(self, text: str) -> None:
+        try:
+            print(text, end="", flush=True)
+        except OSError as error:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # Otherwise the flush at exit also fails.
+            if error.errno not in (errno.EPIPE, errno.EINVAL):  # Windows reports a closed pipe as EINVAL.
+                raise
+            self.is_pipe_closed = True
+            if self._exits_on_closed_pipe:
+                sys.exit(0)
 
 
 def _print_notice(message: object) -> None:
@@ -3593,7 +4023,7 @@ class _ConversationFile:
     As in git, the new content goes to FILE.lock, which is created exclusively and then renamed to FILE.
     """
 
-    def __init__(self, name: str):
+    def __init__(self, name: str) -> None:
         self._path = Path(name).resolve()  # Replacing the target keeps a symbolic link.
         self._lock_path = Path(f"{self._path}.lock")
         self._content = self._read_content()

@@ -400,6 +400,9 @@ ALL_FIELDS = {
     "user": "u",
     "safety_identifier": "s",
     "prompt_cache_key": "k",
+    "prompt_cache_options": {"ttl": "30m"},
+    "prompt_cache_retention": "24h",
+    "moderation": {"model": "x"},
     "extra_body": {"top_k": 5},
     "query_params": {"v": "1"},
 }
@@ -541,6 +544,11 @@ class MessageTest(TestCase):
     def test_tool_result_is_json_unless_string(self):
         self.assertEqual(Message.tool("c", {"é": 1}), {"role": "tool", "tool_call_id": "c", "content": '{"é": 1}'})
         self.assertEqual(Message.tool("c", "as is")["content"], "as is")
+
+    def test_tool_result_is_never_empty(self):
+        self.assertEqual(Message.tool("c", "")["content"], '""')
+        self.assertEqual(serialize_result(""), '""')
+        self.assertEqual(serialize_result(attach(b"", "text/plain")), '""')
 
     def test_plain_text_parts_become_string(self):
         part = {"type": "text", "text": "b"}
@@ -1563,6 +1571,16 @@ class DeserializationTest(TestCase):
             with self.subTest(extra_body):
                 self.assertEqual(ChatParameters.from_json(text), params.extra_body(extra_body))
                 self.assertEqual(params.extra_body(extra_body).to_json(), text)
+
+    def test_fields_saved_in_extra_body_load_completely(self):
+        """Before 0.4.0, these three fields could only be in extra_body."""
+        fields = PARAMS.build().to_dict()
+        valid = {"prompt_cache_options": {"ttl": "30m"}, "prompt_cache_retention": "24h", "moderation": {"model": "x"}}
+        for extra_body in (valid, {"moderation": "auto", "prompt_cache_retention": 24}):
+            for document in (fields | extra_body, {"chatreq_fields": fields | {"extra_body": extra_body}}):
+                with self.subTest(document):
+                    params = ChatParameters.from_json(json.dumps(document))
+                    self.assertEqual(params.build().to_dict(), fields | extra_body)
 
 
 # --- Response normalization
@@ -2820,6 +2838,18 @@ class OfflineClientTest(TestCase):
             client.complete(PARAMS)
         self.assertEqual(client.requests[:2], [PARAMS.stream(True).build().to_dict(), PARAMS.seed(1).build().to_dict()])
 
+    def test_complete_response_is_replayed(self):
+        document = make_completion("A her", "length") | {"usage": USAGE}
+        for recorded in (parse_document(FULL_COMPLETION), parse_document(document)):
+            for stream in (False, True):
+                with self.subTest(recorded, stream=stream):
+                    self.assertEqual(OfflineClient(recorded.raw).complete(PARAMS.stream(stream)), recorded)
+        self.assertEqual(list(OfflineClient(document).stream(PARAMS)), ["A her"])
+
+    def test_error_response_is_replayed(self):
+        with self.assertRaisesRegex(APIError, "overloaded"):
+            OfflineClient({"error": {"message": "overloaded"}}).complete(PARAMS)
+
     def test_prompt_is_echoed_without_replies(self):
         self.assertEqual(copy_by_pickle(OfflineClient()).complete(PARAMS).text, "(offline echo) Hi")
 
@@ -2905,7 +2935,8 @@ class SchemaTest(TestCase):
             price={"type": "number"},
             size={"type": "string", "enum": ["small", "large"]},
         )
-        codes = [{"type": ["integer", "string"], "enum": [1, "x"]}, {"type": "array", "items": {"type": "boolean"}}]
+        literals = [{"type": "integer", "enum": [1]}, {"type": "string", "enum": ["x"]}]
+        codes = [{"anyOf": literals}, {"type": "array", "items": {"type": "boolean"}}]
         schema = make_strict_schema(
             items={"type": "array", "items": item},
             count={"type": "integer"},
@@ -2988,13 +3019,43 @@ class SchemaTest(TestCase):
             with self.subTest(annotation):
                 self.assertEqual(get_field_schema(annotation).get("format"), expected)
 
+    def test_pattern_keyword(self):
+        for annotation, valid_texts, invalid_texts in [
+            (Decimal, ["1200.50", "-3", "0.00"], ["$1,200.50", "1,200", "", "1.", "NaN", "5 euros"]),
+            (
+                datetime,
+                ["2027-03-05T09:30", "2027-03-05T09:30:00", "2027-12-31T23:59:59.5Z", "2027-03-05T09:30:00-05:00"],
+                ["March 5 at 9:30", "2027-03-05", "2027-13-05T09:30:00", "2027-03-05T24:30:00", "2027-03-05T09:30 AM"],
+            ),
+        ]:
+            pattern = get_field_schema(annotation)["pattern"]
+            for text in valid_texts:
+                with self.subTest(text):
+                    self.assertRegex(text, pattern)
+                    self.assertIsInstance(parse_field(annotation, json.dumps(text)), annotation)
+            for text in invalid_texts:
+                with self.subTest(text):
+                    self.assertNotRegex(text, pattern)
+
+    def test_enum_has_one_type_per_branch(self):
+        expected = {"anyOf": [{"type": "string", "enum": ["a", "b"]}, {"type": "null", "enum": [None]}]}
+        self.assertEqual(get_field_schema(Literal["a", None, "b"]), expected)
+        self.assertIsNone(parse_field(Literal["a", None], "null"))
+
+    def test_field_doc_is_description(self):
+        cls = make_wrapper_class(Annotated[int, "At least 1."], dataclasses.field(doc="The number of legs."))
+        schema = as_format(cls)["json_schema"]["schema"]["properties"]["value"]
+        self.assertEqual(schema["description"], "The number of legs.\nAt least 1.")
+        self.assertEqual(get_field_schema(int), {"type": "integer"})
+
     def test_recursive_class_is_rejected(self):
         with self.assertRaisesRegex(TypeError, "Tree.children.*recursive"):
             as_format(Tree)
 
     def test_top_level_must_be_record_class(self):
-        with self.assertRaisesRegex(TypeError, "dataclass"):
-            as_format(dict)
+        for value in (dict, Item("tea", 2, Size.SMALL)):
+            with self.subTest(value), self.assertRaisesRegex(TypeError, "must be a dataclass"):
+                as_format(value)
 
     def test_string_annotation_is_resolved(self):
         self.assertIsNone(parse_field("int | None", "null"))
@@ -3074,6 +3135,112 @@ class SchemaTest(TestCase):
         self.assertTrue(as_format(Item)["json_schema"]["strict"])
 
 
+@dataclasses.dataclass
+class Rename:
+    id: int
+    title: str = ""
+
+
+@dataclasses.dataclass
+class Show:
+    id: int
+
+
+type OptionalFloat = float | None
+
+# Each scalar annotation, with values that satisfy its schema. Many strings resemble those of another annotation.
+SCALAR_SAMPLES = {
+    str: ["a", "7", "1e5", "null", "20270102", "2027-01-02 10:00", "0" * 32, "[1]"],
+    int: [0, 7, 2**53 + 1],
+    float: [0.5, 3, 2.0],
+    bool: [True, False],
+    None: [None],
+    Decimal: ["7", "-19.90"],
+    date: ["2027-01-02"],
+    datetime: ["2027-01-02T00:00:00", "2027-01-02T10:30:00+01:00"],
+    uuid.UUID: [str(uuid.UUID(int=7))],
+    pathlib.Path: ["a"],
+    Size: ["small"],
+    Literal["a", 7, None]: ["a", 7, None],
+}
+
+
+def generate_annotation(rng, depth):
+    """Return a random annotation, and a JSON value that satisfies its strict schema."""
+    form = rng.choice(["scalar", "scalar", "array", "record", "union"] if depth else ["scalar"])
+    if form == "scalar":
+        annotation = rng.choice(list(SCALAR_SAMPLES))
+        return annotation, rng.choice(SCALAR_SAMPLES[annotation])
+    if form == "union":
+        return generate_union(rng, depth - 1)
+    annotation, value = generate_annotation(rng, depth - 1)
+    if form == "array":
+        return rng.choice([list[annotation], tuple[annotation, ...]]), [value] * rng.randrange(3)
+    if rng.random() < 0.5:
+        return dataclasses.make_dataclass("Short", [("a", annotation)]), {"a": value}
+    return dataclasses.make_dataclass("Long", [("a", annotation), ("b", str, "")]), {"a": value, "b": "x"}
+
+
+def generate_union(rng, depth):
+    annotations, values = zip(*(generate_annotation(rng, depth) for _ in range(rng.randrange(2, 5))), strict=True)
+    return typing.Union[annotations], rng.choice(values)  # noqa: UP007
+
+
+def encode_typed_value(value):
+    """Return the JSON that a decoded value stands for: the only value that satisfies its branch without loss."""
+    if dataclasses.is_dataclass(value):
+        return {name: encode_typed_value(item) for name, item in vars(value).items()}
+    if isinstance(value, (list, tuple)):
+        return [encode_typed_value(item) for item in value]
+    if isinstance(value, date):
+        return value.isoformat()
+    if isinstance(value, (Decimal, uuid.UUID, pathlib.Path)):
+        return str(value)
+    return value.value if isinstance(value, enum.Enum) else value
+
+
+class UnionTest(TestCase):
+    def test_branch_is_selected_by_its_schema(self):
+        for annotation, json_text, expected in [
+            (Rename | Show, '{"id": 7}', Show(7)),
+            (Show | Rename, '{"id": 7, "title": "a"}', Rename(7, "a")),
+            (Rename | Show, r'"{\"id\": 7}"', Show(7)),
+            (datetime | date, '"2027-01-02"', date(2027, 1, 2)),
+            (date | datetime, '"2027-01-02T00:00:00"', datetime(2027, 1, 2)),
+            (date | str, '"20270102"', "20270102"),
+            (uuid.UUID | str, f'"{"0" * 32}"', "0" * 32),
+            (Decimal | str, '"1_000"', "1_000"),
+            (Decimal | str, '"007"', "007"),
+            (Decimal | float, "3", 3.0),
+            (float | int, "3", 3),
+            (float | int, '"3"', 3),
+            (float | int, "3.0", 3.0),
+            (OptionalFloat | UserId, "3", 3),
+            (list[float] | list[int], "[9007199254740993]", [9007199254740993]),
+        ]:
+            with self.subTest(annotation, json_text=json_text):
+                self.assertEqual(repr(parse_field(annotation, json_text)), repr(expected))
+
+    def test_defaults_and_coercions_apply_if_no_schema_is_satisfied(self):
+        for annotation, json_text, expected in [
+            (Rename | None, '{"id": 7}', Rename(7)),
+            (Show | Rename, '{"id": "7", "title": null}', Rename(7)),
+            (Decimal | None, "19.90", Decimal("19.90")),
+            (datetime | None, '"2027-01-02 10:00"', datetime(2027, 1, 2, 10)),
+        ]:
+            with self.subTest(annotation, json_text=json_text):
+                self.assertEqual(repr(parse_field(annotation, json_text)), repr(expected))
+
+    def test_random_union_loses_nothing(self):
+        rng = random.Random(9)
+        for _ in range(1000):
+            annotation, value = generate_union(rng, depth=2)
+            with self.subTest(annotation, value=value):
+                encoded = encode_typed_value(parse_field(annotation, json.dumps(value)))
+                self.assertEqual(encoded, value)
+                self.assertEqual(type(encoded) is bool, type(value) is bool)
+
+
 # --- Tools
 
 
@@ -3135,6 +3302,30 @@ class ToolTest(ToolTestCase):
         self.assertEqual(properties["orders"]["items"]["required"], ["items", "count", "gift"])
         self.assertEqual(properties["options"]["required"], ["mode"])
         self.assertIn("code", as_format(Order)["json_schema"]["schema"]["required"])
+
+    def test_qualifiers_count_in_string_annotations(self):
+        base_class = TypedDict("Base", {"a": "int", "b": "NotRequired[int]", "c": "Annotated[NotRequired[int], 'C']"})  # noqa: UP013
+
+        class Filter(base_class, total=False):
+            d: "int"  # noqa: UP037
+            e: "typing.ReadOnly[typing.Required[int]]"  # noqa: UP037
+
+        function = make_echo_tool(Filter)
+        self.assertEqual(as_tool(function)["function"]["parameters"]["properties"]["value"]["required"], ["a", "e"])
+        self.assertEqual(get_tool_result(function, '{"value": {"a": 1, "e": 2}}'), "{'a': 1, 'e': 2}")
+        self.assertEqual(get_tool_result(function, '{"value": {"a": 1}}'), "Error: value.e is missing")
+
+    def test_field_object_as_default_is_rejected(self):
+        class FieldInfo:  # As in pydantic.
+            default = 1
+            default_factory = None
+
+        def order_items(count: int = dataclasses.field(default=1)): ...
+
+        with self.assertRaisesRegex(TypeError, "order_items.count has a Field object"):
+            as_tool(order_items)
+        with self.assertRaisesRegex(TypeError, "Wrapper.value has a FieldInfo object"):
+            as_format(make_wrapper_class(int, FieldInfo()))
 
     def test_open_annotations_are_decoded(self):
         for annotation, json_text, expected_schema, expected in [
@@ -3222,6 +3413,8 @@ class ToolTest(ToolTestCase):
             ([Decimal("1.10"), Fraction(1, 3)], ["1.10", "1/3"]),
             (uuid.UUID(int=7), "00000000-0000-0000-0000-000000000007"),
             ({"type": "file", "file": "a.txt"}, {"type": "file", "file": "a.txt"}),
+            ({"file": {"file_data": "a"}}, {"file": {"file_data": "a"}}),
+            ({"type": "hat", "image_url": {"url": "a"}}, {"type": "hat", "image_url": {"url": "a"}}),
         ]:
             with self.subTest(result):
                 self.assertEqual(json.loads(serialize_result(result)), expected)
@@ -3430,6 +3623,68 @@ class ToolLoopTest(ToolTestCase):
         self.assertEqual(caught.exception.params.history[-1], Message.tool("c1", "3"))
         self.assertEqual(caught.exception.partial.reasoning, "Hm")
 
+    def test_reasoning_alone_is_not_an_answer(self):
+        for fields, params in itertools.product(
+            [{"reasoning_content": "I should call add."}, {"thinking_blocks": [SIGNED_BLOCK]}],
+            [PARAMS, PARAMS.response_format({"type": "json_object"})],
+        ):
+            with self.subTest(fields, params=params):
+                with self.assertRaisesRegex(OutputError, "no tool call or final text") as caught:
+                    run_tools(OfflineClient({"content": " ", **fields}, "{}"), params, [self.add])
+                self.assertEqual(caught.exception.params.history, PARAMS.history)
+
+    def test_refusal_with_reasoning_ends_loop(self):
+        reply, _ = run_tools(OfflineClient({"refusal": "No.", "reasoning": "Hm"}), PARAMS, [self.add])
+        self.assertEqual(reply.refusal, "No.")
+
+    def test_json_format_is_sent_only_after_last_call(self):
+        response_format = as_format(Show)
+        for params in (
+            PARAMS.response_format(response_format),
+            PARAMS.extra_body({"response_format": response_format}),
+        ):
+            with self.subTest(params):
+                client = OfflineClient({"content": "Adding.", "tool_calls": [make_call()]}, "It is 3.", '{"id":3}')
+                texts = []
+                replies = []
+                reply, params = run_tools(
+                    client, params, [self.add], max_rounds=2, on_text=texts.append, on_reply=replies.append
+                )
+                self.assertEqual(parse(reply, Show), Show(3))
+                self.assertNotIn("response_format", client.requests[0])
+                self.assertEqual(client.requests[2], client.requests[1] | {"response_format": response_format})
+                self.assertEqual(texts, ['{"id":3}'])
+                self.assertEqual([reply.text for reply in replies], ["Adding.", "It is 3.", '{"id":3}'])
+                self.assertEqual([message["content"] for message in params.history], ["Hi", "Adding.", "3", '{"id":3}'])
+                self.assertEqual(params.build().to_dict()["response_format"], response_format)
+
+    def test_call_in_formatted_request_continues_loop(self):
+        client = OfflineClient("Hm.", {"tool_calls": [make_call()]}, "It is 3.", "3")
+        reply, _ = run_tools(client, PARAMS.response_format({"type": "json_object"}), [self.add])
+        self.assertEqual(reply.json(), 3)
+        self.assertEqual(["response_format" in request for request in client.requests], [False, True, False, True])
+
+    def test_other_formats_need_no_further_request(self):
+        for format_type, functions in [("text", [self.add]), ("json_object", [])]:
+            with self.subTest(format_type):
+                client = OfflineClient("3")
+                run_tools(client, PARAMS.response_format({"type": format_type}), functions)
+                self.assertEqual(client.requests[0]["response_format"], {"type": format_type})
+
+    def test_generated_name_is_sanitized(self):
+        for name, expected in [("functions.add", "functions_add"), ("é" * 70, "_" * 64), ("", "_")]:
+            message = {"role": "assistant", "tool_calls": [make_call(name)]}
+            for client, params in [(OfflineClient(message, "a"), PARAMS), (OfflineClient("a"), PARAMS.append(message))]:
+                with self.subTest(name, params=params):
+                    run_tools(client, params, [self.add])
+                    _, call_message, result_message = client.requests[-1]["messages"]
+                    self.assertEqual(call_message["tool_calls"], [make_call(expected)])
+                    self.assertIn(f"no tool named '{expected}'", result_message["content"])
+
+    def test_sanitized_name_is_looked_up(self):
+        _, params = run_tools(OfflineClient({"tool_calls": [make_call("<lambda>", "{}")]}, "a"), PARAMS, [lambda: 7])
+        self.assertEqual(params.history[2], Message.tool("c1", "7"))
+
     def test_on_reply_precedes_calls(self):
         client = OfflineClient({"tool_calls": [make_call()]}, "Done")
         run_tools(client, PARAMS, [self.add], on_reply=lambda reply: self.calls.append(reply.finish_reason))
@@ -3485,6 +3740,10 @@ class CommandLineTest(CommandTestCase):
         self.server.steps = [FULL_COMPLETION]
         self.assertEqual(json.loads(self.run_main("--json", "Hi").stdout), FULL_COMPLETION)
 
+    def test_option_can_disable_streaming(self):
+        self.assert_output(self.run_main("-o", "stream=false", "Hi"), "Hi\n")
+        self.assertIs(self.server.requests[0].body["stream"], False)
+
     def test_usage_error_exits_with_2(self):
         for args, stdin, notice in [
             ([], b"", "prompt"),
@@ -3494,6 +3753,8 @@ class CommandLineTest(CommandTestCase):
             (["--unknown"], b"", "--unknown"),
             (["-o", "seed", "Hi"], b"", "FIELD=VALUE"),
             (["-o", "top_p=7", "Hi"], b"", "top_p"),
+            (["-o", "max_token=3", "Hi"], b"", "did you mean max_tokens?"),
+            (["-o", "SEED=null", "Hi"], b"", "-o extra_body="),
             (["-o", "logprobs=True", "Hi"], b"", "JSON, such as true"),
             (["-a", "missing.png"], b"", "missing.png"),
             (["Hi"], b"\xe9", "UTF-8"),
@@ -3512,6 +3773,9 @@ class CommandLineTest(CommandTestCase):
             (token_limit, make_completion("Par", "length"), 0, "Par\n", "truncated"),
             (token_limit, make_completion("Par", "abort"), 1, "Par\n", "abort"),
             (token_limit, make_completion("", "length"), 1, "", "truncated"),
+            ([], make_completion("", reasoning_content="Hm"), 1, "", "no text"),
+            ([], make_completion("\n"), 1, "\n", "no text"),
+            ([], make_completion(None, tool_calls=[make_call()]), 0, "", "--json"),
             ([], make_completion("a", tool_calls=[make_call()]), 0, "a\n", "--json"),
             ([], make_completion("a", function_call={"name": "f"}), 0, "a\n", "--json"),
             ([], make_completion("a", images=[{"type": "image_url"}]), 0, "a\n", "--json"),
@@ -3536,12 +3800,22 @@ class CommandLineTest(CommandTestCase):
 
     def test_partly_read_stdin_file_is_not_consumed(self):
         path = self.write_file("lines", b"one\ntwo\n")
-        for offset, expected_prompt, expected_offset in [(0, "Hi\n\none\ntwo", 8), (4, "Hi", 4)]:
+        for offset, expected_prompt, expected_offset, has_notice in [
+            (0, "Hi\n\none\ntwo", 8, False),
+            (4, "Hi", 4, True),
+            (8, "Hi", 8, False),
+        ]:
             with self.subTest(offset), open(path, "rb", buffering=0) as stdin:
                 stdin.seek(offset)
-                self.start_python(MODULE_PATH, "Hi", stdin=stdin).communicate()
+                _, stderr = self.start_python(MODULE_PATH, "Hi", stdin=stdin).communicate()
                 self.assertEqual(self.server.requests[-1].body["messages"][0]["content"], expected_prompt)
                 self.assertEqual(stdin.tell(), expected_offset)
+                self.assertEqual(b"cat | chatreq" in stderr, has_notice)
+
+    def test_windows_ctrl_d_ends_chat(self):
+        for lines in (["\x04"], ['"""', "a", "\x04"]):
+            with self.subTest(lines), mock.patch("builtins.input", side_effect=lines):
+                self.assertRaises(EOFError, chatreq._read_typed_prompt)
 
     def test_idle_stdin_prints_notice(self):
         code = "import chatreq; chatreq._STDIN_NOTICE_DELAY = 0.01; chatreq.main(['Hi'])"
@@ -3587,6 +3861,25 @@ class ConversationFileTest(CommandTestCase):
         self.assertEqual(ChatParameters.from_json(self.path.read_bytes()), expected)
         self.assertEqual(os.listdir(self.path.parent), ["chat.json"])
 
+    def test_null_unsets_saved_field(self):
+        self.run_turn("-o", "seed=1", "-o", "top_k=2", "-o", 'extra_body={"max_token": 3, "min_p": null}', "a")
+        self.run_turn("-o", "seed=null", "-o", "top_k=null", "-o", "max_token=null", "b")
+        self.assertEqual(self.server.requests[1].body.keys(), {"model", "messages", "stream", "min_p"})
+        self.assertEqual(ChatParameters.from_json(self.path.read_bytes()).build().extra_body, {"min_p": None})
+
+    def test_turn_is_saved_after_pipe_is_closed(self):
+        self.server.default_step = encode_stream(*[make_chunk("line\n" * 200)] * 300, make_chunk("", "stop"))
+        for options in ([], ["--json"]):
+            with self.subTest(options):
+                self.path.unlink(missing_ok=True)
+                process = self.start_python(MODULE_PATH, "-c", self.path, *options, "Hi")
+                process.stdout.readline()
+                process.stdout.close()
+                self.assertEqual(process.stderr.read(), b"")
+                self.assertEqual(process.wait(), 0)
+                saved_message = ChatParameters.from_json(self.path.read_bytes()).history[-1]
+                self.assertEqual(len(saved_message["content"]), 300_000)
+
     def test_offline_placeholder_model_is_not_saved(self):
         with mock.patch.dict(os.environ, OPENAI_MODEL=""):
             self.run_turn("--offline", "a")
@@ -3602,6 +3895,7 @@ class ConversationFileTest(CommandTestCase):
             encode_response({}, 400),
             make_completion("Par", "abort"),
             make_completion(None, refusal="No."),
+            make_completion("", reasoning="Hm"),
             send_and_close(CHUNKED_HEADERS),
         ]:
             with self.subTest(step):
@@ -3695,10 +3989,10 @@ class ConversationFileTest(CommandTestCase):
 
 @unittest.skipUnless(hasattr(os, "openpty"), "requires pseudo-terminals")
 class TerminalTest(CommandTestCase):
-    def start_in_terminal(self, *args, **options):
+    def start_in_terminal(self, *args, terminal_type="dumb", **options):
         self.controller_fd, terminal_fd = os.openpty()
         self.addCleanup(os.close, self.controller_fd)
-        self.set_environment(TERM="dumb")
+        self.set_environment(TERM=terminal_type)
         streams = dict.fromkeys(["stdin", "stdout", "stderr"], terminal_fd)
         self.process = self.start_python(MODULE_PATH, *args, **streams | options)
         self.addCleanup(self.process.kill)
@@ -3749,6 +4043,16 @@ class TerminalTest(CommandTestCase):
         self.send_keys(b'"""\n  def f():\n\n    """\n""" \n', until=rb"Done\.")
         [request] = self.server.requests
         self.assertEqual(request.body["messages"], [Message.user('  def f():\n\n    """')])
+
+    def test_paste_is_one_prompt(self):
+        if run_python("-c", "import readline; print(readline.backend)").stdout != "readline\n":
+            self.skipTest("requires GNU readline")
+        self.server.steps = [make_completion("Done.")]
+        self.start_in_terminal(terminal_type="xterm")
+        self.send_keys(b"", until=rb"(?s)\x1b\[\?2004h.*> ")  # This sequence enables bracketed paste.
+        self.send_keys(b"\x1b[200~  if a:\r\tb\r\x1b[201~\r", until=rb"Done\.")
+        [request] = self.server.requests
+        self.assertEqual(request.body["messages"], [Message.user("  if a:\n\tb")])
 
     def test_reasoning_and_retries_are_shown_only_on_terminal(self):
         stream = encode_stream(make_chunk(reasoning="Hm"), make_chunk("Yes", "stop"))
@@ -4038,6 +4342,29 @@ class LiveTest(TestCase):
             with self.subTest(seed=seed):
                 event = parse(self.client.complete(params.temperature(0.7).seed(seed)), event_class)
                 self.assertIsInstance(event.day, date)
+
+    def test_tool_loop_with_typed_reply(self):
+        report_class = dataclasses.make_dataclass("Report", [("weather", Literal["rainy", "sunny"])])
+        params = self.make_tool_params().response_format(as_format(report_class))
+        reply, params = run_tools(self.client, params, [self.weather])
+        self.assertEqual(self.cities, ["Oslo"])
+        self.assertEqual(params.history[-2]["content"], "Sunny in Oslo")
+        self.assertEqual(parse(reply, report_class), report_class("sunny"))
+
+    def test_decimal_field(self):
+        invoice_class = dataclasses.make_dataclass("Invoice", [("amount", Decimal)])
+        params = self.make_params("As JSON: the amount of the invoice is $19.99.", max_tokens=80)
+        invoice = parse(self.client.complete(params.response_format(as_format(invoice_class))), invoice_class)
+        self.assertEqual(invoice.amount, Decimal("19.99"))
+
+    def test_datetime_field(self):
+        event_class = dataclasses.make_dataclass("Event", [("start", datetime)])
+        params = self.make_params("As JSON: the party starts on 2027-03-05 at 19:30.", max_tokens=80)
+        event = parse(self.client.complete(params.response_format(as_format(event_class))), event_class)
+        self.assertEqual(event.start.replace(tzinfo=None), datetime(2027, 3, 5, 19, 30))
+
+    def test_lone_surrogate_is_accepted(self):
+        self.assertTrue(self.client.complete(self.make_params("Open caf\udce9.txt", max_tokens=3)).finish_reason)
 
     def test_tool_with_path_and_dict_parameters(self):
         def save_file(path: pathlib.Path, tags: dict[str, str]):
