@@ -1512,14 +1512,22 @@ _get_json_decoder = functools.cache(json.JSONDecoder)
 _decode_json_prefix = _get_json_decoder().raw_decode  # Per chunk, json.loads() adds two calls and two regex searches.
 
 
+def _has_surrogate(text: str) -> bool:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        return True
+    return False
+
+
 def _decode_json(text: str) -> _JsonDict:
     """Decode a JSON object from the server, with no surrounding whitespace."""
+    if not text.isascii() and _has_surrogate(text):  # Stream decodes each invalid byte as a surrogate.
+        raise _InvalidResponseError("invalid UTF-8")
     try:
-        if not text.isascii():
-            text.encode()  # This fails on the surrogates that replaced invalid UTF-8.
         document, end = _decode_json_prefix(text)
     except (ValueError, RecursionError) as cause:
-        raise _InvalidResponseError(f"invalid JSON or UTF-8: {cause}") from cause
+        raise _InvalidResponseError(f"invalid JSON: {cause}") from cause
     if end < len(text) or not isinstance(document, dict):
         raise _InvalidResponseError("expected one JSON object")
     return document
@@ -1690,13 +1698,16 @@ def _normalize_function(function: _JsonDict, cut_short: bool) -> _JsonDict:
     arguments = _try_parse_json(object_text)
     if not isinstance(arguments, dict) or (cut_short and not arguments):  # It must not run with its defaults.
         text = _encode_json({_INVALID_JSON_KEY: text})
-    elif _try_parse_json(text, strict=True) != arguments:
+    elif _try_parse_json(text, strict=True) != arguments or _has_surrogate(json.dumps(arguments, ensure_ascii=False)):
         text = _reencode_strings(object_text)
     return {"name": _get_field(function, "name", str), "arguments": text}
 
 
 def _reencode_strings(text: str) -> str:
-    """Return JSON `text` with the raw newlines in its strings escaped. Encoding its numbers again could round them."""
+    """Return JSON `text` with its strings encoded again. Encoding its numbers again could round them.
+
+    This escapes a raw newline. It also unescapes a lone surrogate, so that _encode_utf8() can replace it.
+    """
 
     def encode_token(match: re.Match[str]) -> str:
         if match[0].isspace():

@@ -1712,6 +1712,8 @@ class NormalizationTest(TestCase):
             (json.dumps('{"a": 1}'), "stop", '{"a":1}'),
             ('{}{"a b": "\n", "n": 1.123456789012345678}', "stop", '{"a b":"\\n","n":1.123456789012345678}'),
             (" ", "stop", "{}"),
+            (r'{"a": "\ud83d\ude00"}', "stop", r'{"a": "\ud83d\ude00"}'),
+            (r'{"a": "caf\udce9"}', "stop", '{"a":"caf\udce9"}'),
             ("", "abort", '{"invalid_json":""}'),
             ('{"a": NaN}', "stop", '{"invalid_json":"{\\"a\\": NaN}"}'),
         ]:
@@ -4364,7 +4366,9 @@ class LiveTest(TestCase):
         self.assertEqual(event.start.replace(tzinfo=None), datetime(2027, 3, 5, 19, 30))
 
     def test_lone_surrogate_is_accepted(self):
-        self.assertTrue(self.client.complete(self.make_params("Open caf\udce9.txt", max_tokens=3)).finish_reason)
+        reply = parse_document(make_completion(None, tool_calls=[make_call("weather", r'{"city": "caf\udce9"}')]))
+        params = self.make_params("Open caf\udce9.txt", max_tokens=3).append(reply.message, Message.tool("c1", ""))
+        self.assertTrue(self.client.complete(params).finish_reason)
 
     def test_tool_with_path_and_dict_parameters(self):
         def save_file(path: pathlib.Path, tags: dict[str, str]):

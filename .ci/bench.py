@@ -138,8 +138,10 @@ def print_comparison(timers: dict[str, dict[str, Timer]], round_count: int) -> N
             cells[column] = f"{statistics.median(seconds[column] / seconds['chatreq'] for seconds in rounds):.2f}"
         cells["chatreq"] = f"{statistics.median(seconds['chatreq'] for seconds in rounds) * 1000:.3g}"
         print(f"| {title} |", " | ".join(cells.values()), "|", flush=True)
-    versions = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in PEERS)
-    print(f"\n{versions}; Python {platform.python_version()}; {os.cpu_count()} {platform.machine()} cores")
+    versions = [f"{name} {importlib.metadata.version(name)}" for name in PEERS if name in timers]
+    print(
+        "", *versions, f"Python {platform.python_version()}", f"{os.cpu_count()} {platform.machine()} cores", sep="\n"
+    )
 
 
 def read_memory_mib(field: str) -> float:
@@ -181,7 +183,8 @@ def run_benchmark(args: argparse.Namespace) -> None:
         print_scaling(environment)
         return
     with contextlib.ExitStack() as stack:
-        timers = {client: create_timers(client, environment, stack) for client in ["chatreq", *PEERS, "floor"]}
+        peers = [] if args.no_peers else PEERS
+        timers = {client: create_timers(client, environment, stack) for client in ["chatreq", *peers, "floor"]}
         if args.against:
             source = subprocess.check_output(["git", "show", f"{args.against}:chatreq.py"], cwd=SCRIPT_PATH.parent)
             timers[args.against] = create_timers("chatreq", install_module("revision", source), stack)
@@ -194,6 +197,7 @@ def main() -> None:
     parser.add_argument("--against", metavar="REVISION", help="add a column for chatreq.py at this git revision")
     parser.add_argument("--scaling", action="store_true", help="instead, time each feature at 1x and 10x its size")
     parser.add_argument("--installed", action="store_true", help="use the peers that this Python already has")
+    parser.add_argument("--no-peers", action="store_true", help="compare only with the floor, and install nothing")
     parser.add_argument("--worker", help=argparse.SUPPRESS)
     parser.add_argument("--scaling-job", help=argparse.SUPPRESS)
     parser.add_argument("--size", type=int, help=argparse.SUPPRESS)
@@ -204,7 +208,7 @@ def main() -> None:
         run_scaling_job(args.scaling_job, args.size)
     else:
         with tempfile.TemporaryDirectory() as directory, contextlib.chdir(directory):
-            if args.installed or args.scaling:
+            if args.installed or args.no_peers or args.scaling:
                 run_benchmark(args)
             else:
                 venv.create("peers", with_pip=True)
