@@ -1200,7 +1200,11 @@ class _ChunkAccumulator:
             if len(self._choices) > _MAX_CHOICES:
                 raise _IncompleteResponseError(_TOO_MANY_CHOICES)
             delta = choice.get("delta")
-            if delta and index == 0:
+            if not delta or index != 0:
+                continue
+            if len(delta) == 1 and type(delta.get("content")) is str:  # Most deltas are only text or only calls.
+                text += delta["content"]
+            elif len(delta) > 1 or "tool_calls" not in delta:
                 text += _extract_text(delta)
                 reasoning += _extract_reasoning(delta)
         if text:
@@ -1787,8 +1791,10 @@ def _starts_new_block(block: _JsonDict, delta: _JsonDict) -> bool:
 def _starts_new_call(call: _JsonDict, delta: _JsonDict) -> bool:
     """Return whether `delta` does not continue `call`. Some servers give every call the same index, or none."""
     function = delta.get("function") or delta.get("custom") or {}
+    if not function.get("name"):
+        return False
     previous = call.get("function") or call.get("custom") or {}
-    if not (function.get("name") and previous.get("name")):
+    if not previous.get("name"):
         return False
     if function["name"] != previous["name"]:
         return True
@@ -2445,7 +2451,9 @@ def _read_headers(connection: HTTPConnection, reader: _SocketReader) -> _HTTPRes
         raise _classify_failure(cause, str(cause)) from cause
     except HTTPException as error:  # It is not chained, because it may quote a credential.
         raise _IncompleteResponseError(str(error)) from None
-    if response.length is not None and response.length > _MAX_RESPONSE_SIZE:
+    if response.length is None:  # Otherwise the reader must reject EOF, since read1() ignores a declared length.
+        reader.allow_eof()
+    elif response.length > _MAX_RESPONSE_SIZE:
         raise _IncompleteResponseError(_RESPONSE_TOO_LARGE)
     return response
 
@@ -2574,7 +2582,7 @@ class _PooledResponse:
 
 
 class _HTTPResponse(HTTPResponse):
-    """An HTTPResponse that reads from a _SocketReader, skips every 1xx response, and detects a truncated body."""
+    """An HTTPResponse that reads from a _SocketReader, and skips every 1xx response."""
 
     keeps_connection_open = False
 
@@ -2588,12 +2596,6 @@ class _HTTPResponse(HTTPResponse):
             super().begin()
         self.keeps_connection_open = not self.will_close
         self.will_close = False  # Otherwise HTTPConnection closes the socket before the body is read.
-
-    def read1(self, n: int = -1) -> bytes:
-        data = super().read1(n)
-        if not data and self.length:
-            raise IncompleteRead(data, self.length)
-        return data
 
     def flush(self) -> None:
         """Do nothing. The inherited method raises in close() if the garbage collector has closed `fp` first."""
@@ -2615,6 +2617,7 @@ class _SocketReader(io.RawIOBase):
         self._socket_lock = threading.Lock()
         self._owns_socket = True
         self._is_closing = False
+        self._allows_eof = False
         self.byte_count = 0
 
     def makefile(self, mode: str) -> io.BufferedReader[Self]:
@@ -2635,6 +2638,8 @@ class _SocketReader(io.RawIOBase):
             if self._is_closing:
                 self.close_socket()
                 raise _IncompleteResponseError(_CLOSED)
+        if byte_count == 0 and not self._allows_eof:
+            raise ConnectionError(_TRUNCATED)
         self.byte_count += byte_count
         if self.byte_count > _MAX_RESPONSE_SIZE:
             raise _IncompleteResponseError(_RESPONSE_TOO_LARGE)
@@ -2645,6 +2650,9 @@ class _SocketReader(io.RawIOBase):
 
     def shorten_timeout(self) -> None:
         self._remaining_time = _GRACE_PERIOD
+
+    def allow_eof(self) -> None:
+        self._allows_eof = True
 
     def detach_socket(self) -> bool:
         """Give up the socket, so that close_socket() leaves it open. Return False if it is too late for that."""
@@ -2674,7 +2682,7 @@ class _SocketReader(io.RawIOBase):
             if self._is_closing:
                 return None
             try:
-                return self._sock.recv_into(buffer)
+                return self._sock.recv_into(buffer, 0)  # 0 means the buffer's size, and spares ssl from measuring it.
             except OSError as error:
                 if isinstance(error, TimeoutError) and error.errno is None:  # With an errno, it is TCP's own timeout.
                     return None
@@ -3205,9 +3213,10 @@ def _build_record_decoder(factory: _Function, fields: dict[str, _Field], context
 
     def convert_record(value: _JsonDict, is_lenient: bool) -> object:
         arguments = _decode_fields(value, decoders, required_names, is_lenient)
-        for name in required_names if is_lenient else schema_required_names:
-            if name not in arguments:
-                raise _MismatchError(f".{name} is missing")
+        if len(arguments) < len(decoders):
+            for name in required_names if is_lenient else schema_required_names:
+                if name not in arguments:
+                    raise _MismatchError(f".{name} is missing")
         try:
             return factory(**arguments)
         except ValueError as error:  # From the class's __post_init__().
@@ -3223,16 +3232,20 @@ def _build_record_decoder(factory: _Function, fields: dict[str, _Field], context
 def _decode_fields(
     value: _JsonDict, decoders: dict[str, _Decoder], required_names: list[str], is_lenient: bool
 ) -> dict[str, object]:
-    fields = {}
+    fields = dict(value)  # Most fields need no conversion.
     for name, item in value.items():
-        if name not in decoders:
+        decoder = decoders.get(name)
+        if decoder is None:
             raise _MismatchError(f".{name:.80} is not a known field")
+        if type(item) in decoder.exact_types:
+            continue
         try:
-            fields[name] = decoders[name].decode_value(item, is_lenient)
+            fields[name] = decoder.decode_value(item, is_lenient)
         except _MismatchError as mismatch:
             means_default = is_lenient and item is None and name not in required_names
             if not means_default:
                 raise _MismatchError(f".{name}{mismatch}") from None
+            del fields[name]
     return fields
 
 
