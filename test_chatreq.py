@@ -4070,34 +4070,31 @@ class TerminalTest(CommandTestCase):
 SAMPLE_MESSAGES = {
     "Name a bird.": {"content": "A heron."},
     "Another?": {"content": "A wren."},
-    "Describe this bird as JSON.": {"content": '{"name": "heron", "rarity": 1}'},
-    "Is it dry in Oslo?": {"content": None, "tool_calls": [make_call("get_weather", '{"city": "Oslo"}')]},
-    "Sunny in Oslo": {"content": "Yes, it is sunny."},
+    "Tell a long story.": {"content": "Once upon a time"},
+    "Give this bird's name, and its rarity from 1 to 3, as JSON.": {"content": '{"name": "heron", "rarity": 1}'},
+    "What is the weather in Oslo?": {"content": None, "tool_calls": [make_call("get_weather", '{"city": "Oslo"}')]},
+    "Sunny in Oslo": {"content": "It is sunny in Oslo."},
     "Spell 0.": {"content": "zero"},
     "Spell 1.": {"content": "one"},
 }
 
 
 def send_sample_message(handler):
-    content = handler.body["messages"][-1]["content"]
-    prompt = content if isinstance(content, str) else content[0]["text"]
+    prompt, _, _ = handler.body["messages"][-1]["content"].partition("\n")
     if re.fullmatch(r"Spell 5[0-4]\d\.", prompt):
         handler.wfile.write(encode_response({"error": "no"}, 400))
     else:
         send_message(handler, SAMPLE_MESSAGES.get(prompt, {"content": "?"}))
 
 
-class ReadmeTest(TestCase):
+class ReadmeTestCase(TestCase):
     def setUp(self):
-        self.server.default_step = send_sample_message
-        self.set_environment(OPENAI_BASE_URL=self.server.url, OPENAI_MODEL="m")
         self.readme = MODULE_PATH.with_name("README.md").read_text("utf-8")
         self.examples = self.find_code_blocks("python")
         self.preamble = self.examples[0].rpartition("print(")[0]
         self.directory = self.create_directory()
-        shutil.copy(MODULE_PATH, self.directory)
-        for name in ("photo.jpg", "notes.txt"):
-            (self.directory / name).write_text("grey")
+        for name in ("chatreq.py", "LICENSE"):
+            shutil.copy(MODULE_PATH.with_name(name), self.directory)
 
     def find_code_blocks(self, language):
         return re.findall(rf"(?s)```{language}\n(.*?)```", self.readme)
@@ -4115,7 +4112,15 @@ class ReadmeTest(TestCase):
     def run_example(self, code, **options):
         return run_python(self.write_script(code), stdin="y\n", cwd=self.directory, **options)
 
+
+class ReadmeTest(ReadmeTestCase):
+    def setUp(self):
+        super().setUp()
+        self.server.default_step = send_sample_message
+        self.set_environment(OPENAI_BASE_URL=self.server.url, OPENAI_MODEL="smollm2")
+
     def run_shell(self, script):
+        script = script.replace("python3 .ci/local_model.py ", "")  # The scripted server takes its place.
         script = script.replace("python3", shlex.quote(sys.executable))
         command = ["bash", "-e", "-o", "pipefail", "-c", script]
         return subprocess.run(command, input="Hi", capture_output=True, text=True, cwd=self.directory, timeout=60)
@@ -4129,16 +4134,17 @@ class ReadmeTest(TestCase):
             "base = ": "A heron.\n",
             "urlopen": "A heron.\n(stop)\n",
             "Another?": "A heron. False 12\nA wren.",
-            "build()": "A heron.\n",
+            "RequestBody": "A heron.\n",
+            "long story": "Cancelled after: Once\n",
             "OfflineClient": "A dodo.\nbusy None 2\n",
-            "as_format": "Bird(name='heron', rarity=1)\nheron\n",
-            "run_tools": 'Yes, it is sunny.\nRun get_weather with {"city": "Oslo"}? ',
+            "as_format": "Bird(name='heron', rarity=1)\n",
+            "run_tools": 'It is sunny in Oslo.\nRun get_weather with {"city": "Oslo"}? [y/n] It is sunny in Oslo.\n',
             "asyncio": "A heron.\nA heron.",
         }.items():
             with self.subTest(keyword):
                 code = self.pop_example(keyword)
                 self.assert_output(self.run_example(code), expected_output)
-                for documented_line in re.findall(r"(?m)^print\(.*  # (.*)", code):
+                for documented_line in re.findall(r"(?m)^ *print\(.*  # (.*)", code):
                     self.assertIn(documented_line, expected_output.splitlines())
         for keyword in ("distributed", "answers.jsonl"):  # These have their own tests.
             self.pop_example(keyword)
@@ -4149,9 +4155,8 @@ class ReadmeTest(TestCase):
 
     @unittest.skipUnless(shutil.which("bash"), "requires bash")
     def test_shell_examples(self):
-        self.write_script(self.examples[0])
         (self.directory / "test_example.py").write_text("import unittest\nclass T(unittest.TestCase):\n def test(_): 0")
-        expected_outputs = ["A heron.\n(offline echo) Name a bird.\n\nHi\n", "?\n?\n"]
+        expected_outputs = ["A heron.\n", "?\n?\n"]
         for script, expected_output in zip(self.find_code_blocks("sh"), expected_outputs, strict=True):
             with self.subTest(script):
                 process = self.run_shell(script)
@@ -4161,7 +4166,7 @@ class ReadmeTest(TestCase):
     @unittest.skipUnless(shutil.which("bash"), "requires bash")
     def test_lesson_transcript(self):
         [transcript] = self.find_code_blocks("console")
-        _, *lines = transcript.replace("http://127.0.0.1:8080/v1", self.server.url).splitlines()  # Not llama-server.
+        lines = transcript.splitlines()
         process = self.run_shell("\n".join(line[2:] for line in lines if line.startswith("$ ")) + " </dev/null")
         patterns = [re.escape(line).replace(r"\.\.\.", ".*") for line in lines if not line.startswith("$ ")]
         self.assertRegex(process.stderr.replace('": ', '":'), "(?s)" + ".*".join(patterns))
@@ -4206,6 +4211,43 @@ class ReadmeTest(TestCase):
         self.assert_output(self.run_example(code), "")
         self.assertEqual(self.read_answered_ids(), list(range(1000)))
         self.assertLessEqual(len(self.server.requests), 1000 + 16)
+
+    def test_batch_continues_past_slow_request(self):
+        def send_first_response_last(handler):
+            if next(request_indexes) == 0:
+                results.append(last_request_received.wait(30))
+            elif len(self.server.requests) == 1000:
+                last_request_received.set()
+            send_echo(handler)
+
+        request_indexes = itertools.count()
+        last_request_received = threading.Event()
+        results = []
+        self.server.default_step = send_first_response_last
+        self.assert_output(self.run_example(self.pop_example("answers.jsonl")), "")
+        self.assertEqual(results, [True])
+
+    @unittest.skipIf(os.name == "nt", "requires signals")
+    def test_interrupted_batch_saves_answers_in_progress(self):
+        def send_after_interrupts(handler):
+            received.release()
+            interrupted.wait(30)
+            send_echo(handler)
+
+        received = threading.Semaphore(0)
+        interrupted = threading.Event()
+        self.addCleanup(interrupted.set)
+        self.server.default_step = send_after_interrupts
+        process = self.start_python(self.write_script(self.pop_example("answers.jsonl")), cwd=self.directory)
+        for _ in range(16):
+            self.assertTrue(received.acquire(timeout=30))
+        for _ in range(2):
+            process.send_signal(signal.SIGINT)
+            self.assertIn(b"Saving the answers in progress", process.stderr.readline())
+        interrupted.set()
+        self.assertEqual(process.stderr.read(), b"984 prompts have no answer\n")
+        self.assertEqual(process.wait(), 1)
+        self.assertEqual(len(self.read_answered_ids()), 16)
 
     def test_cancelled_task_disconnects_at_any_stage(self):
         def wait_for_disconnect(handler):
@@ -4259,8 +4301,9 @@ class ReadmeTest(TestCase):
 
 
 @unittest.skipUnless(os.environ.get("CHATREQ_LIVE_URL"), "requires CHATREQ_LIVE_URL and CHATREQ_LIVE_MODEL")
-class LiveTest(TestCase):
+class LiveTest(ReadmeTestCase):
     def setUp(self):
+        super().setUp()
         self.url = os.environ["CHATREQ_LIVE_URL"]
         self.model = os.environ["CHATREQ_LIVE_MODEL"]
         self.api_key = os.environ.get("CHATREQ_LIVE_KEY", "")
@@ -4292,6 +4335,18 @@ class LiveTest(TestCase):
         process = run_python("-I", "chatreq.py", *options, "What is the capital of France?", cwd=directory)
         self.assertEqual(process.returncode, 0)
         self.assertIn("Paris", process.stdout)
+
+    def test_readme_examples(self):
+        self.set_environment(OPENAI_BASE_URL=self.url, OPENAI_API_KEY=self.api_key, OPENAI_MODEL=self.model)
+        for keyword, pattern in {
+            "long story": "^Cancelled after: .",
+            "as_format": r"^Bird\(name=.+, rarity=[123]\)",
+            "run_tools": r"(?is)sunny.*Run get_weather with .*Oslo.*sunny",
+        }.items():
+            with self.subTest(keyword):
+                process = self.run_example(self.pop_example(keyword))
+                self.assertEqual(process.stderr, "")
+                self.assertRegex(process.stdout, pattern)
 
     def test_json_and_sse_text_are_equal(self):
         params = self.make_params("What is the capital of France?", max_tokens=7)
