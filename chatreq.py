@@ -2499,6 +2499,7 @@ class _ConnectionPool:
         self._idle: deque[_IdleConnection] = deque()  # Oldest first. Each operation is atomic, so it needs no lock.
         self._default_ssl_context: ssl.SSLContext | None = None
         self._ssl_context_lock = threading.Lock()
+        weakref.finalize(self, _close_connections, self._idle)
 
     def get_default_ssl_context(self) -> ssl.SSLContext:
         """Return the TLS context. Creating it takes about 20 ms, so that happens once, on first use."""
@@ -2527,11 +2528,13 @@ class _ConnectionPool:
             return None
 
     def close(self) -> None:
-        with suppress(IndexError):
-            while True:
-                self._idle.pop().connection.close()
+        _close_connections(self._idle)
 
-    __del__ = close
+
+def _close_connections(idle: deque[_IdleConnection]) -> None:
+    with suppress(IndexError):  # The deque is empty.
+        while True:
+            idle.pop().connection.close()
 
 
 def _is_readable(sock: socket.socket) -> bool:

@@ -1103,20 +1103,21 @@ class StreamTest(TestCase):
                 self.assertEqual([str(warning.message) for warning in caught_warnings], [])
 
     def test_stream_in_reference_cycle_is_closed_silently(self):
-        for index, has_read in itertools.product(range(3), [False, True]):
-            with self.subTest(generation=index, has_read=has_read), mock.patch("sys.unraisablehook") as hook:
-                self.server.disconnected.clear()
-                self.server.steps = [send_and_stall(encode_stream_start(make_chunk("a")))]
-                cycle = [self.client.stream(PARAMS)]
-                cycle.append(cycle)
-                if has_read:
-                    next(iter(cycle[0]))
-                gc.collect(index)
-                with warnings.catch_warnings(action="error"):
-                    del cycle
-                    gc.collect()
-                self.assertTrue(self.server.disconnected.wait(5))
-                hook.assert_not_called()
+        def collect_and_make_file(reader, mode):
+            gc.collect(0)  # The response becomes older than its file, which is then finalized first.
+            return make_file(reader, mode)
+
+        make_file = chatreq._SocketReader.makefile
+        self.server.steps = [send_and_stall(encode_stream_start(make_chunk("a")))]
+        gc.collect()
+        with mock.patch.object(chatreq._SocketReader, "makefile", collect_and_make_file):
+            cycle = [self.client.stream(PARAMS)]
+        cycle.append(cycle)
+        with mock.patch("sys.unraisablehook") as hook, warnings.catch_warnings(action="error"):
+            del cycle
+            gc.collect()
+        self.assertTrue(self.server.disconnected.wait(5))
+        hook.assert_not_called()
 
     def test_close_interrupts_read_in_other_thread(self):
         for headers in (CHUNKED_HEADERS, encode_headers(connection="close")):
