@@ -770,8 +770,8 @@ class _Request(Request):
         self._api_key = api_key
         self._extra_body = extra_body
 
-    @functools.cached_property
-    def credentials(self) -> set[str]:
+    def find_credentials(self) -> set[str]:
+        """Return the strings to redact. They include the proxy's header, once ProxyHandler has added it."""
         query = parse_qs(self.full_url.partition("?")[2])
         credentials = _find_credentials([self.headers, query, self._extra_body])
         if self._api_key:
@@ -967,6 +967,9 @@ def _parse_events(lines: Iterable[str]) -> Iterator[tuple[str, str, bool]]:
 # The strings that arrive in fragments. Any other, such as "role" or "name", is repeated in full.
 _TEXT_KEYS = {"content", "refusal", "reasoning", "reasoning_content", "thinking", "text", "summary", "transcript"}
 _FRAGMENT_KEYS = _TEXT_KEYS | {"arguments", "input", "data"}
+# Some servers send these strings as objects, which are read as their JSON text.
+_CONTENT_KEYS = {"content", "text"}
+_JSON_TEXT_KEYS = _CONTENT_KEYS | {"arguments"}
 _MAX_CHOICES = 1024
 
 
@@ -998,7 +1001,8 @@ class Chunk(NamedTuple):
 class Stream:
     """A response in progress, from Client.stream().
 
-    close(), leaving a `with` block, or dropping the last reference closes the connection of an unfinished stream.
+    close(), leaving a `with` block, or dropping the last reference closes the connection of an unfinished stream. Only
+    one thread at a time may read a stream, but any thread may close it.
     """
 
     def __init__(self, request: _Request, response: _Response) -> None:
@@ -1188,9 +1192,10 @@ class _ChunkAccumulator:
             if value:  # Top-level fields, such as "id" and "usage", take the last non-empty value.
                 self._top_level_fields[key] = value
         choices = document.get("choices")
-        self._ends_with_chunk = choices is not None or "usage" in document
-        if not self._ends_with_chunk:
+        if choices is None and "usage" not in document:
+            self._ends_with_chunk &= document.get("type") == "ping"  # A keepalive changes nothing.
             return None, False
+        self._ends_with_chunk = True
         text = ""
         reasoning = ""
         has_progress = False
@@ -1225,14 +1230,14 @@ class _ChunkAccumulator:
         choices = _get_objects(document, "choices")
         if choices and all(choice.get("finish_reason") for choice in choices):
             return document
+        if not self._ends_with_chunk:
+            raise _InvalidResponseError("the last event is not a chunk")
         if has_done_event and not choices:
             raise _InvalidResponseError("the stream has no choices")
         # [DONE] alone proves nothing, because gateways also send it after an upstream failure.
         if has_done_event and len(choices) == 1:
             if self._ends_with_usage or _has_end_marker(choices[0]["message"]):
                 return document
-        if not self._ends_with_chunk:
-            raise _InvalidResponseError("the last event is not a chunk")
         raise _IncompleteResponseError(_NO_FINISH_REASON if has_done_event else _TRUNCATED)
 
 
@@ -1249,12 +1254,12 @@ def _merge_delta(target: _JsonDict, delta: _JsonDict) -> bool:
     """
     has_progress = False
     for key, value in delta.items():
-        # An empty value never overwrites. An object in place of text is read as its JSON, so {} is not empty there.
-        if not value and (key not in {"content", "text"} or value != {}):
-            target.setdefault(key, value)
+        is_empty = not value and not (key in _CONTENT_KEYS and value == {})  # As content, {} is the text "{}".
+        if is_empty:
+            target.setdefault(key, value)  # An empty value never overwrites.
             continue
         previous = target.get(key)
-        if type(value) is dict and key not in {"content", "text", "arguments"}:
+        if type(value) is dict and key not in _JSON_TEXT_KEYS:
             if not previous:
                 previous = target[key] = {}
             has_progress |= _merge_delta(previous, value) and key != "usage"  # Token counts are not output.
@@ -1776,7 +1781,7 @@ class _ListAccumulator(list[_JsonDict]):
 
 def _starts_new_block(block: _JsonDict, delta: _JsonDict) -> bool:
     """Return whether `delta` does not continue `block`, which is a content part or a block of reasoning."""
-    if _TEXT_KEYS.isdisjoint(block):
+    if all(block.get(key) is None for key in _TEXT_KEYS):
         return True
     if _select_non_empty(block, "type", "index") != _select_non_empty(delta, "type", "index"):
         return True
@@ -1811,6 +1816,8 @@ def _starts_new_call(call: _JsonDict, delta: _JsonDict) -> bool:
 def _has_end_marker(message: _JsonDict) -> bool:
     """Return whether a message with no finish reason is visibly complete, by its tool calls or its audio."""
     calls = _parse_tool_calls(_normalize_message(message, cut_short=True))
+    if len(calls) < len(_get_objects(message, "tool_calls")):  # A call has started, but has no name yet.
+        return False
     if calls:
         return all(_has_valid_arguments(call) for call in calls)
     return bool(_get_field(message, "audio", dict).get("expires_at"))
@@ -1828,7 +1835,7 @@ def _remove_error_fields(snapshot: _JsonDict) -> _JsonDict:
     """Return an incomplete response without the fields in which a server's error could quote a credential."""
     document = _select_non_empty(snapshot, "id", "object", "created", "model", "usage")
     document["choices"] = [
-        _select_non_empty(choice, "index", "message", "logprobs", "finish_reason")
+        _select_non_empty(choice, "index", "message", "text", "logprobs", "finish_reason")
         for choice in _get_objects(snapshot, "choices")
     ]
     return document
@@ -1866,7 +1873,7 @@ def _parse_code_blocks(text: str, cut_short: bool, parse_float: type) -> list[An
 
 # --- Retries
 
-_TRANSIENT_STATUSES = {408, 409, 429}  # So is every status from 500 up.
+_RETRYABLE_CLIENT_STATUSES = {408, 409, 429}
 _BILLING_CODES = {"insufficient_quota", "billing_not_active", "credit_balance_exhausted"}
 _MAX_RETRY_DELAY = 120
 _INITIAL_BACKOFF = 0.5
@@ -1883,7 +1890,7 @@ def _should_retry(error: APIError) -> bool:
     override = error.headers.get("x-should-retry", "").lower()
     if override in ("true", "false"):
         return override == "true"
-    return error.status in _TRANSIENT_STATUSES or error.status >= 500
+    return error.status in _RETRYABLE_CLIENT_STATUSES or error.status >= 500
 
 
 def _find_strings(body: object, *keys: str) -> list[str]:
@@ -2001,7 +2008,7 @@ def _is_logging_traffic() -> bool:
 
 def _log_traffic(request: _Request, text: str) -> None:
     if _is_logging_traffic():
-        logging.getLogger("chatreq").debug("%s", _redact_credentials(text, request.credentials))
+        logging.getLogger("chatreq").debug("%s", _redact_credentials(text, request.find_credentials()))
 
 
 def _log_request(request: _Request) -> None:
@@ -2041,15 +2048,17 @@ def _make_transport_error(request: _Request, failure: Exception) -> TransportErr
 def _make_api_error(request: _Request, response: _Response, text: str, failure: Exception | None = None) -> APIError:
     """Return the error for the server's `text`. With a 2xx status, `failure` says why it is not a completion."""
 
+    credentials = request.find_credentials()
+
     def redact_string(match: re.Match[str]) -> str:
-        return _redact_credentials(match[0], request.credentials)
+        return _redact_credentials(match[0], credentials)
 
     try:
         # Only strings are redacted, so that an API key such as "null" leaves the JSON valid.
         body = json.loads(re.sub(_JSON_STRING, redact_string, text))
         detail = _extract_error_message(body)
     except ValueError, RecursionError:
-        body = _redact_credentials(text, request.credentials)
+        body = _redact_credentials(text, credentials)
         detail = body
     hint = _find_hint(request, response)
     if failure is not None and not hint:
@@ -2069,7 +2078,8 @@ def _find_cause(failure: Exception) -> BaseException | None:
 
 def _format_error_message(request: _Request, summary: str, hint: str, detail: str) -> str:
     """Return one printable line, with the URL and the start of `detail`."""
-    detail = _redact_credentials(detail, request.credentials)  # Truncating first could leave a part of a credential.
+    credentials = request.find_credentials()
+    detail = _redact_credentials(detail, credentials)  # Truncating first could leave a part of a credential.
     if detail.lstrip().lower().startswith(("<!", "<html")):
         detail = re.sub("<[^<>]*>", " ", detail)
     excerpt = " ".join(detail.split(maxsplit=_MAX_EXCERPT_LENGTH))[:_MAX_EXCERPT_LENGTH]
@@ -2078,7 +2088,7 @@ def _format_error_message(request: _Request, summary: str, hint: str, detail: st
         message += f" ({hint})"
     message += f": {excerpt or '(no text)'}"
     printable_message = "".join(filter(str.isprintable, message))
-    return _redact_credentials(printable_message, request.credentials)
+    return _redact_credentials(printable_message, credentials)
 
 
 def _describe_destination(request: Request) -> str:
@@ -2146,6 +2156,7 @@ def _extract_error_message(error: object) -> str:
 _DEFAULT_BASE_URL = "https://api.openai.com/v1"
 _ENDPOINT_PATH = "/chat/completions"
 _DEFAULT_PORTS = {"http": 80, "https": 443}
+_HEADER_NAME = r"[a-zA-Z0-9!#$%&'*+.^_`|~-]+"
 
 
 def _get_default_base_url() -> str:
@@ -2221,7 +2232,10 @@ def _build_headers(url: str, custom_headers: _StringMapping) -> dict[str, str]:
     headers = {}
     for name, value in [*default_headers.items(), *custom_headers.items()]:
         _require_type("headers", name, str, "a dict with string keys")
-        headers[name.strip().title()] = _validate_header_value(name, value)
+        name = name.strip()
+        if not re.fullmatch(_HEADER_NAME, name):  # The name is not quoted, since it may include the value.
+            raise ValueError('headers has an invalid name; write each header as {"Name": "value"}')
+        headers[name.title()] = _validate_header_value(name, value)
     if "Content-Length" in headers or "Transfer-Encoding" in headers:
         raise ValueError("headers must not contain Content-Length or Transfer-Encoding, which the body determines")
     return headers
@@ -2367,7 +2381,7 @@ class _PoolingHandler(BaseHandler):
             try:
                 return self._send_request(request, connection)
             except _ConnectError:
-                pass  # The server had closed the idle connection, so the request is resent on a new one.
+                _raise_if_cancelled(request.cancel)  # Otherwise resend: the server had closed the idle connection.
         return self._send_request(request, self._open_connection(request))
 
     https_open = http_open
@@ -2538,7 +2552,10 @@ def _close_connections(idle: deque[_IdleConnection]) -> None:
 
 
 def _is_readable(sock: socket.socket) -> bool:
-    """Return whether an idle socket has data or EOF. select() fails on high descriptors, and Windows has no poll()."""
+    """Return whether an idle socket has data or EOF, by reading a byte without blocking.
+
+    select() fails on high descriptors, and Windows has no poll().
+    """
     sock.settimeout(0)
     try:
         sock.recv(1)
@@ -2776,7 +2793,7 @@ def _build_url_part(url: str, media_type: str | None) -> _JsonDict:
     address, _, _ = _strip_query(url).partition("#")
     media_type = media_type or _find_extension_type(address)
     if media_type and not media_type.strip().lower().startswith("image/"):
-        raise ValueError(f"cannot attach {url}: only an image can be a URL; download the file first")
+        raise ValueError(f"cannot attach {address}: only an image can be a URL; download the file first")
     return {"type": "image_url", "image_url": {"url": url}}
 
 
@@ -2786,7 +2803,7 @@ def _read_content_part(file: BinaryIO, media_type: str | None, path: str) -> _Js
     data = _read_input(file, label)
     media_type = media_type or _detect_media_type(data, path)
     media_type = media_type.partition(";")[0].strip().lower()
-    if media_type.startswith("text/") or any(name in media_type for name in ("json", "xml", "yaml")):
+    if media_type.startswith("text/") or media_type.endswith(("json", "jsonl", "xml", "yaml")):
         text = _decode_text(data, label)
         return {"type": "text", "text": _wrap_file_text(text, path) if path else text}
     if not data:
@@ -3324,7 +3341,10 @@ def _parse_decimal(value: str | int | Decimal) -> Decimal:
 
 
 def _parse_datetime(text: str) -> datetime:
-    return datetime.fromisoformat(text.upper())  # RFC 3339 also allows "t" and "z".
+    text = text.upper()  # RFC 3339 also allows "t" and "z".
+    if not re.fullmatch("[0-9W-]+([T ].+)?", text):  # fromisoformat() would read "2027-01-02+05:00" as 5 o'clock.
+        raise ValueError('the time must follow "T" or a space')
+    return datetime.fromisoformat(text)
 
 
 def _is_record_class(annotation: object) -> bool:
@@ -3424,7 +3444,7 @@ def call_tool(call: ToolCall, functions: Sequence[_Function]) -> Message:
     """
     _require_type("call", call, ToolCall, "an item of reply.tool_calls")
     result = _run_call(call, _index_functions(functions), catch=())
-    return Message.tool(call.id, _serialize_result(result))
+    return Message.tool(call.id, _serialize_result(result, catch=()))
 
 
 def run_tools(
@@ -3453,13 +3473,14 @@ def run_tools(
     cut short or only reasoning. A tool_choice that forces a call applies only to the first round, and is removed from
     the conversation. In the name of a call, each character that servers reject is replaced with "_".
 
-    Any exception carries the conversation as `params`, and passing that back resumes the loop. A function that has
-    returned never runs again. Pending calls run first, without `on_reply`, so to approve each call, write a loop around
-    call_tool() instead. A call that a later user message skipped gets the result "not run".
+    An exception from any round carries the conversation as `params`, and passing that back resumes the loop. A function
+    that has returned never runs again. Pending calls run first, without `on_reply`, so to approve each call, write a
+    loop around call_tool() instead. A call that a later user message skipped gets the result "not run".
     """
     _require_type("params", params, ChatParameters, "a ChatParameters")
     _require_type("max_rounds", max_rounds, int, "an integer")
     _require_range("max_rounds", max_rounds, 1)
+    _require_type("catch", catch, (tuple, type), "a tuple of exception classes")
     loop = _ToolLoop(client, params, _index_functions(functions), on_text, on_reply, catch)
     try:
         reply = loop.run_rounds(max_rounds)
@@ -3520,7 +3541,8 @@ class _ToolLoop:
         message = _sanitize_call_names(reply.message)
         self.params = self.params.append(message).tool_choice(self._later_tool_choice)
         self._pending_calls = _parse_tool_calls(message)
-        self._on_reply(reply)
+        # on_reply may be a guard, so it must see the names that will run.
+        self._on_reply(copy.replace(reply, message=message, tool_calls=self._pending_calls))
 
     def _run_pending_calls(self) -> None:
         for call in self._pending_calls:
@@ -3528,7 +3550,7 @@ class _ToolLoop:
             # The function has run, so the call gets a result even if serialization raises. Resuming then skips it.
             content = "Error: the function ran, but its result could not be serialized"
             try:
-                content = _serialize_result(result)
+                content = _serialize_result(result, self._catch)
             finally:
                 self.params = self.params.append(Message.tool(call.id, content))
 
@@ -3669,15 +3691,21 @@ def _run_call(call: ToolCall, functions: dict[str, _Function], catch: tuple[type
     except (OutputError, _MismatchError) as error:
         return f"Error: {str(error).removeprefix('.')}"
     try:
-        result = function(**arguments)
-        if isinstance(result, Iterator):
-            result = list(result)  # A generator runs only when it is consumed.
+        return function(**arguments)
     except catch as error:
-        return f"Error: {type(error).__name__}: {error}"
-    return result
+        return _describe_exception(error)
 
 
-def _serialize_result(result: Any) -> str:
+def _describe_exception(error: Exception) -> str:
+    return f"Error: {type(error).__name__}: {error}"
+
+
+def _serialize_result(result: Any, catch: tuple[type[Exception], ...]) -> str:
+    if isinstance(result, Iterator):
+        try:
+            result = list(result)  # A generator's code runs only now.
+        except catch as error:
+            return _describe_exception(error)
     if _is_text_part(result):  # From attach().
         result = result["text"]
     if isinstance(result, str):
@@ -3803,13 +3831,14 @@ class _Conversation:
 
     def run_turn(self, prompt: str) -> None:
         params, _ = _repair_history(self._params.append(Message.user(prompt, *self._attachments)))
+        # Only --offline runs without a model.
         unsaved_defaults: _JsonDict = {"model": "offline", "stream": None if self._prints_json else True}
         body = RequestBody(**(unsaved_defaults | params._fields))
         if self._is_dry_run:
             self._printer.print_json(body.to_dict())
             return
         if self._file:
-            self._file.require_unlocked()
+            self._file.require_writable()
         reply = self._print_response(body)
         _require_usable_reply(reply, body)
         params = params.append(reply.message)
@@ -3882,7 +3911,7 @@ def _apply_option(params: ChatParameters, option: str) -> ChatParameters:
     name, separator, text = option.partition("=")
     name = name.strip()
     if not (name and separator):
-        raise ValueError(f"-o requires FIELD=VALUE, got {option!r}")
+        raise ValueError("-o requires FIELD=VALUE")  # The text is not quoted, since it may contain a credential.
     value = _try_parse_json(text)
     if value is _NOT_JSON:
         value = text
@@ -3934,7 +3963,8 @@ def _enable_line_editing() -> None:
         import readline
     except ImportError:
         return
-    if readline.backend == "readline":  # Python disables this setting, which makes a paste one input.
+    # This setting makes a paste one input, but Python disables it. libedit and dumb terminals do not support it.
+    if readline.backend == "readline" and os.environ.get("TERM") != "dumb":
         readline.parse_and_bind("set enable-bracketed-paste on")
 
 
@@ -4064,7 +4094,10 @@ class _ConversationFile:
             raise ValueError(f"{self._path} contains no conversation, and is unchanged: {error}") from None
         return params
 
-    def require_unlocked(self) -> None:
+    def require_writable(self) -> None:
+        """Raise if a turn could not be saved. Finding that out after the request would lose the response."""
+        if not os.access(self._path.parent, os.W_OK):
+            raise ValueError(f"-c requires a regular file in a writable directory, got {self._path}")
         if self._lock_path.exists():
             raise OSError(f"{self._lock_path} exists; delete it if no other chatreq command is running")
 
@@ -4082,15 +4115,15 @@ class _ConversationFile:
                 shutil.copymode(self._path, self._lock_path)
             self._lock_path.replace(self._path)
         except BaseException:
-            self._lock_path.unlink()
+            self._lock_path.unlink(missing_ok=True)
             raise
         self._content = content
 
     def _read_content(self) -> bytes:
         if self._path.is_file():
             return self._path.read_bytes()
-        if self._path.exists() or not os.access(self._path.parent, os.W_OK):
-            raise ValueError(f"-c requires a regular file in a writable directory, got {self._path}")
+        if self._path.exists():
+            raise ValueError(f"-c requires a regular file, got {self._path}")
         return b""
 
 

@@ -1156,12 +1156,20 @@ class StreamTest(TestCase):
             [make_call_chunk("{}")],
             [make_call_chunk('{"a": 1}'), make_chunk(tool_calls=[make_call(arguments="{}", id="c2", index=1)])],
             [make_call_chunk('{"a"')],
+            [make_call_chunk('{"a": 1}'), make_chunk(tool_calls=[make_call("", "", id="c2", index=1)])],
         ]:
             with self.subTest(events):
                 with self.assertRaisesRegex(TransportError, "include_usage") as caught:
                     self.get_completion(encode_stream(make_chunk("Par"), *events, "[DONE]"))
                 self.assertStartsWith(caught.exception.partial.text, "Par")
                 self.assertTrue(caught.exception.partial.cut_short)
+
+    def test_unknown_event_after_end_indicator_is_error(self):
+        for indicator in ({"usage": USAGE}, make_call_chunk('{"a": 1}')):
+            with self.subTest(indicator), self.assertRaisesRegex(APIError, "upstream failed"):
+                self.get_completion(
+                    encode_stream(make_chunk("Par"), indicator, {"detail": "upstream failed"}, "[DONE]")
+                )
 
     def test_incrementing_choice_index_is_truncated(self):
         for ending in ([make_chunk("!", "stop", index=2)], [{"usage": USAGE}]):
@@ -1298,6 +1306,7 @@ class DeltaMergeTest(TestCase):
     def test_distinct_blocks_are_not_merged(self):
         encrypted_block = {"type": "reasoning.encrypted", "index": 0, "data": "x"}
         blocks = [SIGNED_BLOCK, SIGNED_BLOCK | {"index": 1}, encrypted_block, encrypted_block]
+        blocks += [encrypted_block | {"text": None}] * 2
         completion = merge_chunks(*(make_chunk(reasoning_details=[block]) for block in blocks))
         self.assertEqual(completion.message["reasoning_details"], blocks)
 
@@ -1892,6 +1901,17 @@ class RedactionTest(TestCase):
                     Client(**settings)
                 self.assertNotIn("s3cret", str(caught.exception))
 
+    def test_value_error_does_not_quote_credential(self):
+        for function, value in [
+            (lambda headers: Client(headers=headers), {f"Authorization: Bearer {API_KEY}": "1"}),
+            (attach, f"https://example.invalid/a.pdf?sig={API_KEY}"),
+            (functools.partial(chatreq._apply_option, PARAMS), f"api_key:{API_KEY}"),
+        ]:
+            with self.subTest(value):
+                with self.assertRaises(ValueError) as caught:
+                    function(value)
+                self.assertNotIn("s3cret", str(caught.exception))
+
     def test_type_error_does_not_quote_credential(self):
         for function, value in [
             (PARAMS.query_params, [("key", API_KEY)]),
@@ -2219,6 +2239,16 @@ class ProxyTest(TestCase):
                 with self.assertRaisesRegex(ValueError, "https_proxy") as caught:
                     Client("https://remote.invalid")
                 self.assertNotIn("s3cret", str(caught.exception))
+
+    def test_proxy_credentials_are_redacted_while_logging(self):
+        def quote_header(handler):
+            handler.wfile.write(encode_response({"error": handler.headers["Proxy-Authorization"]}, 407))
+
+        self.proxy.steps = [quote_header]
+        self.set_environment(http_proxy=f"me:s3cret@127.0.0.1:{self.proxy.server_port}")
+        with self.assertLogs("chatreq", "DEBUG") as logs, self.assertRaisesRegex(APIError, r": \*\*\*$"):
+            Client("http://remote.invalid").complete(PARAMS)
+        self.assertNotIn("Basic", str(logs.output))
 
     def test_all_proxy_is_default_for_each_scheme(self):
         self.proxy.tunnel_status = 403
@@ -3084,6 +3114,7 @@ class SchemaTest(TestCase):
         for annotation, json_text in [
             (date, '"5 Jan"'),
             (date, "20270105"),
+            (datetime, '"2027-01-05+05:00"'),
             (Decimal, '"NaN"'),
             (uuid.UUID, '"seven"'),
             (pathlib.Path, "7"),
@@ -3458,6 +3489,8 @@ class ToolLoopTest(ToolTestCase):
             run_tools(self.client, PARAMS, [self.add, self.add])
         with self.assertRaisesRegex(ValueError, "max_rounds"):
             run_tools(self.client, PARAMS, [self.add], max_rounds=0)
+        with self.assertRaisesRegex(TypeError, "catch must be a tuple"):
+            run_tools(self.client, PARAMS, [self.add], catch=[KeyError])
         for max_rounds in ("3", 1.5, True):
             with self.subTest(max_rounds), self.assertRaisesRegex(TypeError, "max_rounds must be an integer"):
                 run_tools(self.client, PARAMS, [self.add], max_rounds=max_rounds)
@@ -3684,9 +3717,25 @@ class ToolLoopTest(ToolTestCase):
                     self.assertEqual(call_message["tool_calls"], [make_call(expected)])
                     self.assertIn(f"no tool named '{expected}'", result_message["content"])
 
-    def test_sanitized_name_is_looked_up(self):
-        _, params = run_tools(OfflineClient({"tool_calls": [make_call("<lambda>", "{}")]}, "a"), PARAMS, [lambda: 7])
+    def test_sanitized_name_is_reported_and_looked_up(self):
+        client = OfflineClient({"tool_calls": [make_call("<lambda>", "{}")]}, "a")
+        replies = []
+        _, params = run_tools(client, PARAMS, [lambda: 7], on_reply=replies.append)
+        self.assertEqual(replies[0].tool_calls[0].name, "_lambda_")
         self.assertEqual(params.history[2], Message.tool("c1", "7"))
+
+    def test_function_whose_iterator_raises_runs_once(self):
+        def charge_card():
+            self.calls.append("charge")
+            return map(int, ["1", "x"])
+
+        message = {"tool_calls": [make_call("charge_card", "{}")]}
+        with self.assertRaises(ValueError) as caught:
+            run_tools(OfflineClient(message), PARAMS, [charge_card])
+        run_tools(OfflineClient("Done"), caught.exception.params, [charge_card])
+        self.assertEqual(self.calls, ["charge"])
+        _, params = run_tools(OfflineClient(message, "Done"), PARAMS, [charge_card], catch=(ValueError,))
+        self.assertStartsWith(params.history[2]["content"], "Error: ValueError")
 
     def test_on_reply_precedes_calls(self):
         client = OfflineClient({"tool_calls": [make_call()]}, "Done")
@@ -3966,6 +4015,12 @@ class ConversationFileTest(CommandTestCase):
                 self.assert_notice(self.run_main("-c", str(path), "a"), 2, "", "regular file")
                 self.assertEqual(self.server.requests, [])
 
+    def test_unwritable_directory_is_reported_before_request(self):
+        self.path.write_text(PARAMS.to_json())
+        with mock.patch("os.access", return_value=False):
+            self.assert_notice(self.run_turn("a"), 2, "", "writable directory")
+        self.assertEqual(self.server.requests, [])
+
     def test_skipped_call_gets_result(self):
         self.server.steps = [make_completion(None, tool_calls=[make_call()])]
         self.run_turn("a")
@@ -4072,7 +4127,7 @@ SAMPLE_MESSAGES = {
     "Name a bird.": {"content": "A heron."},
     "Another?": {"content": "A wren."},
     "Tell a long story.": {"content": "Once upon a time"},
-    "Give this bird's name, and its rarity from 1 to 3, as JSON.": {"content": '{"name": "heron", "rarity": 1}'},
+    "Name the bird, and rate its rarity from 1 to 3, as JSON.": {"content": '{"name": "heron", "rarity": 1}'},
     "What is the weather in Oslo?": {"content": None, "tool_calls": [make_call("get_weather", '{"city": "Oslo"}')]},
     "Sunny in Oslo": {"content": "It is sunny in Oslo."},
     "Spell 0.": {"content": "zero"},
@@ -4134,13 +4189,13 @@ class ReadmeTest(ReadmeTestCase):
         for keyword, expected_output in {
             "base = ": "A heron.\n",
             "urlopen": "A heron.\n(stop)\n",
-            "Another?": "A heron. False 12\nA wren.",
+            "Another?": "A heron. False 12\nA wren.\n",
             "RequestBody": "A heron.\n",
             "long story": "Cancelled after: Once\n",
             "OfflineClient": "A dodo.\nbusy None 2\n",
             "as_format": "Bird(name='heron', rarity=1)\n",
             "run_tools": 'It is sunny in Oslo.\nRun get_weather with {"city": "Oslo"}? [y/n] It is sunny in Oslo.\n',
-            "asyncio": "A heron.\nA heron.",
+            "asyncio": "A heron.\nA heron.\n",
         }.items():
             with self.subTest(keyword):
                 code = self.pop_example(keyword)
