@@ -125,7 +125,7 @@ def create_timers(client: str, environment: dict[str, str], stack: contextlib.Ex
 def print_comparison(timers: dict[str, dict[str, Timer]], round_count: int) -> None:
     """Print each column's CPU time over chatreq's, as the median ratio of the rounds."""
     other_columns = list(timers)[1:]
-    print("| Job | ms |", " | ".join(other_columns), f"|\n|---|--:|{'--:|' * len(other_columns)}")
+    print("| Job | chatreq (ms) |", " | ".join(other_columns), f"|\n|---|--:|{'--:|' * len(other_columns)}")
     for title in timers["chatreq"]:
         columns = [column for column in timers if title in timers[column]]
         rounds = []
