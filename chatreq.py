@@ -1707,9 +1707,14 @@ def _normalize_function(function: _JsonDict, cut_short: bool) -> _JsonDict:
     arguments = _try_parse_json(object_text)
     if not isinstance(arguments, dict) or (cut_short and not arguments):  # It must not run with its defaults.
         text = _encode_json({_INVALID_JSON_KEY: text})
-    elif _try_parse_json(text, strict=True) != arguments or _has_surrogate(json.dumps(arguments, ensure_ascii=False)):
+    elif _try_parse_json(text, strict=True) != arguments or _has_escaped_surrogate(text):
         text = _reencode_strings(object_text)
     return {"name": _get_field(function, "name", str), "arguments": text}
+
+
+def _has_escaped_surrogate(json_text: str) -> bool:
+    """Return whether valid JSON has the escape sequence of a lone surrogate."""
+    return "\\u" in json_text and _has_surrogate(json.dumps(json.loads(json_text), ensure_ascii=False))
 
 
 def _reencode_strings(text: str) -> str:
@@ -1781,10 +1786,11 @@ class _ListAccumulator(list[_JsonDict]):
 
 def _starts_new_block(block: _JsonDict, delta: _JsonDict) -> bool:
     """Return whether `delta` does not continue `block`, which is a content part or a block of reasoning."""
-    if all(block.get(key) is None for key in _TEXT_KEYS):
+    if _TEXT_KEYS.isdisjoint(_omit_nulls(block)):
         return True
-    if _select_non_empty(block, "type", "index") != _select_non_empty(delta, "type", "index"):
-        return True
+    for key in ("type", "index"):
+        if (block.get(key) or None) != (delta.get(key) or None):  # A missing index is the same as 0.
+            return True
     signature = block.get("signature")
     if not signature:
         return False
@@ -2018,9 +2024,11 @@ def _log_request(request: _Request) -> None:
 
 def _log_lines(request: _Request, lines: Iterator[str]) -> Iterator[str]:
     """Yield the `lines` of a response, and log each one that is not blank."""
+    logger = logging.getLogger("chatreq")
+    credentials = request.find_credentials()
     for line in lines:
         if not line.isspace():
-            _log_traffic(request, f"< {line.rstrip()}")
+            logger.debug("< %s", _redact_credentials(line.rstrip(), credentials))
         yield line
 
 
@@ -3028,20 +3036,11 @@ class _Decoder:
     input_types: tuple[type, ...] = ()
     convert: Callable[[Any, bool], object] | None = None
 
-    def decode_value(self, value: object, is_lenient: bool) -> object:
-        """Return `value` as an instance of the annotation, or raise _MismatchError."""
-        try:
-            return self.convert_value(value, is_lenient)
-        except _MismatchError:
-            if not (is_lenient and isinstance(value, str)):
-                raise
-            parsed_value = _try_parse_json(value, Decimal)
-            if parsed_value is _NOT_JSON or isinstance(parsed_value, str):
-                raise
-        return self.convert_value(parsed_value, is_lenient)
+    def decode_value(self, value: object, is_lenient: bool, parses_string: bool = True) -> object:
+        """Return `value` as an instance of the annotation, or raise _MismatchError.
 
-    def convert_value(self, value: object, is_lenient: bool) -> object:
-        """Like decode_value(), but never parse a string as JSON."""
+        If `is_lenient` and `parses_string` are true, a string that is not accepted is parsed as JSON.
+        """
         if type(value) in self.exact_types:
             return value
         if self.convert and type(value) in self.input_types:
@@ -3049,6 +3048,13 @@ class _Decoder:
                 return self.convert(value, is_lenient)
             except ValueError, ArithmeticError:
                 pass  # The schema explains the mismatch better.
+            except _MismatchError:
+                if not isinstance(value, str):
+                    raise
+        if is_lenient and parses_string and isinstance(value, str):
+            parsed_value = _try_parse_json(value, Decimal)
+            if parsed_value is not _NOT_JSON and not isinstance(parsed_value, str):
+                return self.decode_value(parsed_value, is_lenient)
         expected = _select_non_empty(self.schema, "type", "enum", "description") or self.schema
         actual = json.dumps(value, ensure_ascii=False, default=float)
         raise _MismatchError(f" must match {expected}, got {actual:.80}")
@@ -3164,7 +3170,9 @@ def _select_branch(branches: list[_Decoder], value: object, is_lenient: bool) ->
     float_result = None
     for branch in branches:
         try:
-            result = branch.convert_value(value, is_lenient)
+            result = branch.decode_value(
+                value, is_lenient, parses_string=False
+            )  # The union does that, and selects again.
         except _MismatchError as mismatch:
             messages.append(str(mismatch))
             continue
@@ -3227,7 +3235,7 @@ def _build_record_decoder(factory: _Function, fields: dict[str, _Field], context
     decoders = {}
     for name, field in fields.items():
         decoder = _build_decoder(field.annotation, context._replace(field=f"{context.field}.{name}"))
-        decoders[name] = decoder.add_descriptions(field.description)
+        decoders[name] = decoder.add_descriptions(field.description) if field.description else decoder
     required_names = [name for name, field in fields.items() if field.is_required]
     schema_required_names = list(fields) if context.is_strict else required_names
 
@@ -3538,11 +3546,11 @@ class _ToolLoop:
         if _is_unusable(reply):
             self._on_reply(reply)
             raise OutputError(f"no tool call or final text arrived (finish reason {reply.finish_reason!r})", reply)
-        message = _sanitize_call_names(reply.message)
+        message, self._pending_calls = _sanitize_calls(reply.message)
         self.params = self.params.append(message).tool_choice(self._later_tool_choice)
-        self._pending_calls = _parse_tool_calls(message)
-        # on_reply may be a guard, so it must see the names that will run.
-        self._on_reply(copy.replace(reply, message=message, tool_calls=self._pending_calls))
+        if message is not reply.message:  # on_reply may be a guard, so it must see the names that will run.
+            reply = copy.replace(reply, message=message, tool_calls=self._pending_calls)
+        self._on_reply(reply)
 
     def _run_pending_calls(self) -> None:
         for call in self._pending_calls:
@@ -3606,12 +3614,12 @@ def _repair_history(params: ChatParameters) -> tuple[ChatParameters, list[ToolCa
     """
     messages = []
     pending: list[ToolCall] = []
-    for message in map(_sanitize_call_names, params.history):
+    for message in params.history:
         if message["role"] == "tool":
             pending = [call for call in pending if call.id != message.get("tool_call_id")]
         else:
             messages += [Message.tool(call.id, "Error: this call was not run") for call in pending]
-            pending = _parse_tool_calls(message)
+            message, pending = _sanitize_calls(message)
         messages.append(message)
     valid_ids = {call.id for call in pending if call.id and isinstance(call.id, str)}
     if len(valid_ids) < len(pending):
@@ -3619,16 +3627,23 @@ def _repair_history(params: ChatParameters) -> tuple[ChatParameters, list[ToolCa
     return params.messages(messages), pending
 
 
-def _sanitize_call_names(message: Message) -> Message:
-    """Return `message` with valid function names. Models generate others, such as "functions.search"."""
-    calls = []
-    for call in _get_objects(message, "tool_calls"):
-        function = _get_field(call, "function", dict)
-        if function:
-            name = _sanitize_name(_get_field(function, "name", str))
-            call = {**call, "function": {**function, "name": name}}
-        calls.append(call)
-    return Message(message, tool_calls=calls) if calls else message
+def _sanitize_calls(message: Message) -> tuple[Message, list[ToolCall]]:
+    """Return `message` with valid function names, and its calls. Models generate names such as "functions.search"."""
+    if "tool_calls" not in message:
+        return message, []
+    calls = _parse_tool_calls(message)
+    if any(call.name != _sanitize_name(call.name) for call in calls):
+        message = Message(message, tool_calls=[_sanitize_call_name(call) for call in message["tool_calls"]])
+        calls = _parse_tool_calls(message)
+    return message, calls
+
+
+def _sanitize_call_name(call: _JsonDict) -> _JsonDict:
+    function = _get_field(call, "function", dict)
+    if not function:
+        return call
+    name = _sanitize_name(_get_field(function, "name", str))
+    return {**call, "function": {**function, "name": name}}
 
 
 def _index_functions(functions: Sequence[_Function]) -> dict[str, _Function]:

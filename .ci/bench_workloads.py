@@ -33,6 +33,7 @@ type Workload = Callable[[], Any]
 # --- Responses
 
 TOKENS = ["The", " quick", " heron", ",", " waiting", " by", " the", " river", ".", " Then"]
+CHOICE_COUNT = 8  # In the format "choices".
 METADATA = {
     "id": "chatcmpl-B9MHDbslfkBeAs8l4bebGdFOJ6PeG",
     "created": 1741570283,
@@ -82,7 +83,7 @@ def make_choice(response_format: str, index: int) -> dict[str, Any]:
             return {"delta": {"reasoning_content": token, "thinking_blocks": [block]}}
         case "audio":
             return {"delta": {"audio": {"transcript": token, "data": base64.b64encode(bytes(4801)).decode()}}}
-    return {"index": index % 8 if response_format == "choices" else 0, "delta": {"content": token}}
+    return {"index": index % CHOICE_COUNT if response_format == "choices" else 0, "delta": {"content": token}}
 
 
 def generate_choices(response_format: str, size: int) -> Iterator[dict[str, Any]]:
@@ -95,7 +96,9 @@ def generate_choices(response_format: str, size: int) -> Iterator[dict[str, Any]
         yield from (make_choice(response_format, index) for index in range(size))
     if response_format == "arguments":
         yield make_call_choice(0, '"}', is_first=False)
-    yield {"delta": {}, "finish_reason": "tool_calls" if response_format in ("arguments", "calls") else "stop"}
+    finish_reason = "tool_calls" if response_format in ("arguments", "calls") else "stop"
+    for index in range(CHOICE_COUNT if response_format == "choices" else 1):
+        yield {"index": index, "delta": {}, "finish_reason": finish_reason}
 
 
 @functools.cache
