@@ -1132,9 +1132,9 @@ class _ResponseParser:
             return _parse_choice({"text": self._accumulator.text}, {}, {}, self._headers, is_partial=True)
 
     def _parse_json_body(self, lines: Iterator[str]) -> None:
-        text = io.StringIO()  # str.join() would keep every line in memory as an object.
-        text.writelines(lines)
-        self.last_data = text.getvalue().strip()
+        # Joining all the lines at once would keep each one in memory as an object.
+        blocks = ["".join(batch) for batch in itertools.batched(lines, 1000, strict=False)]
+        self.last_data = "".join(blocks).strip()
         self._json_body = _decode_json(self.last_data)
         _reject_reported_error(self._json_body)
 
@@ -2956,6 +2956,7 @@ _ANNOTATION_HINTS = {
     set: "use list[T]",
     tuple: "use tuple[T, ...], or a dataclass for items of different types",
 }
+_INVALID_NAME_CHARACTER = re.compile("[^a-zA-Z0-9_-]")
 _JSON_TYPES = (str, int, Decimal, bool, NoneType, list, dict)  # Fractions are parsed as Decimal, to lose no digit.
 _ANNOTATION_WRAPPERS = (Annotated, Required, NotRequired, ReadOnly)
 # Servers compile a pattern to a grammar, so these use only basic syntax.
@@ -3004,7 +3005,7 @@ def parse[T](reply: Completion, cls: type[T]) -> T:
 
 def _sanitize_name(name: str) -> str:
     """Return `name` in the form that servers require of a schema's or a tool's name."""
-    return re.sub("[^a-zA-Z0-9_-]", "_", name)[:64] or "_"
+    return _INVALID_NAME_CHARACTER.sub("_", name)[:64] or "_"
 
 
 def _get_response_decoder(cls: type) -> _Decoder:
@@ -3632,10 +3633,10 @@ def _sanitize_calls(message: Message) -> tuple[Message, list[ToolCall]]:
     if "tool_calls" not in message:
         return message, []
     calls = _parse_tool_calls(message)
-    if any(call.name != _sanitize_name(call.name) for call in calls):
-        message = Message(message, tool_calls=[_sanitize_call_name(call) for call in message["tool_calls"]])
-        calls = _parse_tool_calls(message)
-    return message, calls
+    if all(call.name == _sanitize_name(call.name) for call in calls):
+        return message, calls
+    message = Message(message, tool_calls=[_sanitize_call_name(call) for call in message["tool_calls"]])
+    return message, _parse_tool_calls(message)
 
 
 def _sanitize_call_name(call: _JsonDict) -> _JsonDict:
