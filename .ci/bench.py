@@ -160,34 +160,45 @@ def run_scaling_job(title: str, size: int) -> None:
     Path("result.json").write_text(json.dumps([milliseconds, read_memory_mib("VmHWM") - start_memory]))
 
 
-def print_scaling(environment: dict[str, str]) -> None:
-    """Print the best of three runs of each job, at its size and at ten times that."""
-    print("| Job | Size | ms | MiB | ms at 10x | MiB at 10x |\n|---|--:|--:|--:|--:|--:|")
-    for title, (base_size, _) in workloads.SCALING_JOBS.items():
-        figures = []
-        for size in (base_size, base_size * 10):
-            results = []
-            for _ in range(3):
-                command = [sys.executable, SCRIPT_PATH, "--scaling-job", title, "--size", str(size)]
-                process = subprocess.run(command, env=environment, capture_output=True, text=True)
-                assert process.returncode == 0, process.stderr
-                results.append(json.loads(Path("result.json").read_text()))
-            figures += min(results)
-        print(f"| {title} | {base_size:,} |", *(f"{figure:.1f} |" for figure in figures), flush=True)
+def measure_scaling_job(title: str, size: int, environment: dict[str, str]) -> list[float]:
+    command = [sys.executable, SCRIPT_PATH, "--scaling-job", title, "--size", str(size)]
+    process = subprocess.run(command, env=environment, capture_output=True, text=True)
+    assert process.returncode == 0, process.stderr
+    return json.loads(Path("result.json").read_text())
+
+
+def print_scaling(environments: dict[str, dict[str, str]]) -> None:
+    """Print the best of five runs of each job, at its size and at ten times that, and any revision's ratio at 10x."""
+    revisions = list(environments)[1:]
+    columns = ["Size", "ms", "MiB", "ms at 10x", "MiB at 10x", *revisions]
+    print("| Job |", " | ".join(columns), f"|\n|---|{'--:|' * len(columns)}")
+    for title, (size, _) in workloads.SCALING_JOBS.items():
+        small_result = min(measure_scaling_job(title, size, environments["chatreq"]) for _ in range(5))
+        large_results = {name: [] for name in environments}
+        for _ in range(5):
+            for name, environment in environments.items():
+                large_results[name].append(measure_scaling_job(title, size * 10, environment))
+        large_result = min(large_results["chatreq"])
+        cells = [f"{figure:.1f}" for figure in [*small_result, *large_result]]
+        cells += [f"{min(large_results[name])[0] / large_result[0]:.2f}" for name in revisions]
+        print(f"| {title} | {size:,} |", " | ".join(cells), "|", flush=True)
 
 
 def run_benchmark(args: argparse.Namespace) -> None:
     start_server()
     environment = install_module("current", (SCRIPT_PATH.parent.parent / "chatreq.py").read_bytes())
+    environments = {"chatreq": environment}
+    if args.against:
+        source = subprocess.check_output(["git", "show", f"{args.against}:chatreq.py"], cwd=SCRIPT_PATH.parent)
+        environments[args.against] = install_module("revision", source)
     if args.scaling:
-        print_scaling(environment)
+        print_scaling(environments)
         return
     with contextlib.ExitStack() as stack:
         peers = [] if args.no_peers else PEERS
         timers = {client: create_timers(client, environment, stack) for client in ["chatreq", *peers, "floor"]}
         if args.against:
-            source = subprocess.check_output(["git", "show", f"{args.against}:chatreq.py"], cwd=SCRIPT_PATH.parent)
-            timers[args.against] = create_timers("chatreq", install_module("revision", source), stack)
+            timers[args.against] = create_timers("chatreq", environments[args.against], stack)
         print_comparison(timers, args.rounds)
 
 
