@@ -796,6 +796,7 @@ class Client:
     ssl_context   replaces the default TLS settings and CA certificates
 
     A pickled client contains its API key. A client with an ssl_context cannot be pickled, and is not fork-safe.
+    With any client, a child that is forked while another thread is inside OpenSSL can, rarely, deadlock there.
     """
 
     def __init__(
