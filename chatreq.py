@@ -584,7 +584,7 @@ class ChatParameters:
             del extra_body[name]
             fields["extra_body"] = extra_body or None
         fields.pop(name, None)
-        fields |= _validate_fields({name: value})
+        fields |= _validate_fields({name: value})  # The constructor alone would accept empty messages.
         return type(self)(**fields)
 
     # The rest of the class is one method per field.
@@ -770,13 +770,13 @@ class _Request(Request):
         self._api_key = api_key
         self._extra_body = extra_body
 
-    def find_credentials(self) -> set[str]:
-        """Return the strings to redact. They include the proxy's header, once ProxyHandler has added it."""
+    def build_redactor(self) -> Callable[[str], str]:
+        """Return a function that redacts the credentials. They include the proxy's, once ProxyHandler has run."""
         query = parse_qs(self.full_url.partition("?")[2])
         credentials = _find_credentials([self.headers, query, self._extra_body])
         if self._api_key:
             credentials.add(self._api_key)
-        return credentials
+        return _build_redactor(credentials)
 
 
 def _raise_if_cancelled(cancel: threading.Event | None) -> None:
@@ -813,7 +813,7 @@ class Client:
         _require_range("timeout", timeout, 0.001, 1_000_000)  # Sockets reject very large timeouts.
         _require_type("retries", retries, int, "an integer")
         _require_range("retries", retries, 0)
-        self._url = _resolve_url(base_url)  # It ends in /chat/completions.
+        self._url = _resolve_url(base_url)  # Its path ends in /chat/completions.
         if api_key is None:
             api_key = _read_environment(self._url, "OPENAI_API_KEY")
         if not callable(api_key):
@@ -1708,14 +1708,14 @@ def _normalize_function(function: _JsonDict, cut_short: bool) -> _JsonDict:
     arguments = _try_parse_json(object_text)
     if not isinstance(arguments, dict) or (cut_short and not arguments):  # It must not run with its defaults.
         text = _encode_json({_INVALID_JSON_KEY: text})
-    elif _try_parse_json(text, strict=True) != arguments or _has_escaped_surrogate(text):
+    elif _try_parse_json(text, strict=True) != arguments or _has_escaped_surrogate(text, arguments):
         text = _reencode_strings(object_text)
     return {"name": _get_field(function, "name", str), "arguments": text}
 
 
-def _has_escaped_surrogate(json_text: str) -> bool:
-    """Return whether valid JSON has the escape sequence of a lone surrogate."""
-    return "\\u" in json_text and _has_surrogate(json.dumps(json.loads(json_text), ensure_ascii=False))
+def _has_escaped_surrogate(text: str, arguments: _JsonDict) -> bool:
+    """Return whether the JSON `text` of `arguments` has the escape sequence of a lone surrogate."""
+    return "\\u" in text and _has_surrogate(json.dumps(arguments, ensure_ascii=False))
 
 
 def _reencode_strings(text: str) -> str:
@@ -1978,14 +1978,21 @@ def _split_credential(text: str) -> Iterator[str]:
         yield value.strip('"=')
 
 
-def _redact_credentials(text: str, credentials: Iterable[str]) -> str:
-    """Replace each of `credentials` with ***, even if JSON or a URL has escaped some of its characters."""
+def _build_redactor(credentials: Iterable[str]) -> Callable[[str], str]:
+    """Return a function that replaces each of `credentials` with ***, even if JSON or a URL has escaped it."""
+    patterns = []
     for credential in sorted(credentials, key=len, reverse=True):  # One may be a part of another.
         pattern = "".join(map(_build_character_pattern, credential))
         if len(credential) < _MIN_CREDENTIAL_LENGTH:
             pattern = rf"{_WORD_START}{pattern}(?!\w)"
-        text = re.sub(pattern, "***", text)
-    return text
+        patterns.append(re.compile(pattern))
+
+    def redact_text(text: str) -> str:
+        for pattern in patterns:
+            text = pattern.sub("***", text)
+        return text
+
+    return redact_text
 
 
 def _build_character_pattern(character: str) -> str:
@@ -2004,8 +2011,8 @@ def _describe_value(name: str, value: object) -> str:
 def _format_request(class_name: str, fields: _JsonDict) -> str:
     """Return the repr of a request: the fields that are set, without credentials."""
     arguments = ", ".join(f"{name}={value!r}" for name, value in _omit_nulls(fields).items())
-    credentials = _find_credentials([fields.get("query_params"), fields.get("extra_body")])
-    return _redact_credentials(f"{class_name}({arguments})", credentials)
+    redact_text = _build_redactor(_find_credentials([fields.get("query_params"), fields.get("extra_body")]))
+    return redact_text(f"{class_name}({arguments})")
 
 
 def _is_logging_traffic() -> bool:
@@ -2015,7 +2022,8 @@ def _is_logging_traffic() -> bool:
 
 def _log_traffic(request: _Request, text: str) -> None:
     if _is_logging_traffic():
-        logging.getLogger("chatreq").debug("%s", _redact_credentials(text, request.find_credentials()))
+        redact_text = request.build_redactor()
+        logging.getLogger("chatreq").debug("%s", redact_text(text))
 
 
 def _log_request(request: _Request) -> None:
@@ -2026,10 +2034,10 @@ def _log_request(request: _Request) -> None:
 def _log_lines(request: _Request, lines: Iterator[str]) -> Iterator[str]:
     """Yield the `lines` of a response, and log each one that is not blank."""
     logger = logging.getLogger("chatreq")
-    credentials = request.find_credentials()
+    redact_text = request.build_redactor()
     for line in lines:
         if not line.isspace():
-            logger.debug("< %s", _redact_credentials(line.rstrip(), credentials))
+            logger.debug("< %s", redact_text(line.rstrip()))
         yield line
 
 
@@ -2056,18 +2064,13 @@ def _make_transport_error(request: _Request, failure: Exception) -> TransportErr
 
 def _make_api_error(request: _Request, response: _Response, text: str, failure: Exception | None = None) -> APIError:
     """Return the error for the server's `text`. With a 2xx status, `failure` says why it is not a completion."""
-
-    credentials = request.find_credentials()
-
-    def redact_string(match: re.Match[str]) -> str:
-        return _redact_credentials(match[0], credentials)
-
+    redact_text = request.build_redactor()
     try:
         # Only strings are redacted, so that an API key such as "null" leaves the JSON valid.
-        body = json.loads(re.sub(_JSON_STRING, redact_string, text))
+        body = json.loads(re.sub(_JSON_STRING, lambda match: redact_text(match[0]), text))
         detail = _extract_error_message(body)
     except ValueError, RecursionError:
-        body = _redact_credentials(text, credentials)
+        body = redact_text(text)
         detail = body
     hint = _find_hint(request, response)
     if failure is not None and not hint:
@@ -2087,8 +2090,8 @@ def _find_cause(failure: Exception) -> BaseException | None:
 
 def _format_error_message(request: _Request, summary: str, hint: str, detail: str) -> str:
     """Return one printable line, with the URL and the start of `detail`."""
-    credentials = request.find_credentials()
-    detail = _redact_credentials(detail, credentials)  # Truncating first could leave a part of a credential.
+    redact_text = request.build_redactor()
+    detail = redact_text(detail)  # Truncating first could leave a part of a credential.
     if detail.lstrip().lower().startswith(("<!", "<html")):
         detail = re.sub("<[^<>]*>", " ", detail)
     excerpt = " ".join(detail.split(maxsplit=_MAX_EXCERPT_LENGTH))[:_MAX_EXCERPT_LENGTH]
@@ -2097,7 +2100,7 @@ def _format_error_message(request: _Request, summary: str, hint: str, detail: st
         message += f" ({hint})"
     message += f": {excerpt or '(no text)'}"
     printable_message = "".join(filter(str.isprintable, message))
-    return _redact_credentials(printable_message, credentials)
+    return redact_text(printable_message)
 
 
 def _describe_destination(request: Request) -> str:
@@ -2406,9 +2409,8 @@ class _PoolingHandler(BaseHandler):
         except (OSError, HTTPException) as cause:
             connection.close()
             _clear_tls_errors(ssl_context)
-            raise _classify_failure(
-                cause, f"cannot connect (waiting up to {timeout:g} s per address): {cause}"
-            ) from cause
+            reason = f"cannot connect (waiting up to {timeout:g} s per address): {cause}"
+            raise _classify_failure(cause, reason) from cause
         _enable_tcp_keepalive(connection.sock)
         return connection
 
@@ -3172,9 +3174,8 @@ def _select_branch(branches: list[_Decoder], value: object, is_lenient: bool) ->
     float_result = None
     for branch in branches:
         try:
-            result = branch.decode_value(
-                value, is_lenient, parses_string=False
-            )  # The union does that, and selects again.
+            # The union itself parses a string as JSON, and then selects again.
+            result = branch.decode_value(value, is_lenient, parses_string=False)
         except _MismatchError as mismatch:
             messages.append(str(mismatch))
             continue
@@ -3936,8 +3937,10 @@ def _apply_option(params: ChatParameters, option: str) -> ChatParameters:
     if name not in _CONSTRAINTS:
         if name not in extra_body:
             _reject_misspelled_field(name)
-        other_items = {key: item for key, item in extra_body.items() if key != name}
-        return params.extra_body(other_items | _omit_nulls({name: value}) or None)
+        items = {key: item for key, item in extra_body.items() if key != name}
+        if value is not None:
+            items[name] = value
+        return params.extra_body(items or None)
     if name == "extra_body" and isinstance(value, dict):
         value = extra_body | value
     try:
