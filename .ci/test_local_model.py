@@ -89,9 +89,11 @@ class ScriptTest(unittest.TestCase):
         self.assert_server_stopped(url)
 
     def test_signal_stops_command_and_server(self):
+        # Python's own handler can miss a SIGINT that arrives just before sleep(), so the command restores the default.
+        code = f"import signal; signal.signal(signal.SIGINT, signal.SIG_DFL); {PRINT_URL}; time.sleep(60)"
         for number in (signal.SIGINT, signal.SIGTERM):
             with self.subTest(number):
-                process = self.start_script(sys.executable, "-c", f"{PRINT_URL}; time.sleep(60)")
+                process = self.start_script(sys.executable, "-c", code)
                 url = process.stdout.readline().strip()
                 process.send_signal(number)
                 self.assertEqual(process.wait(20), 128 + number)
