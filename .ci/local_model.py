@@ -44,6 +44,7 @@ INSTALL_URLS = {"ollama": "https://ollama.com/download", "llama.cpp": "https://g
 DOWNLOAD_TIMEOUT = 300
 START_TIMEOUT = 120
 STOP_TIMEOUT = 10
+POLL_INTERVAL = 0.05
 
 
 class SetupError(Exception):
@@ -238,8 +239,15 @@ def wait_until_ready(process: subprocess.Popen[bytes], port: int) -> bool:
             connection.request("GET", "/v1/models")
             if connection.getresponse().status == 200:
                 return True
-        time.sleep(0.05)
+        time.sleep(POLL_INTERVAL)
     return False
+
+
+def wait_for_exit(process: subprocess.Popen[bytes]) -> int:
+    """Return the exit status. Unlike wait(), polling cannot miss a signal that arrives just before it blocks."""
+    while (status := process.poll()) is None:
+        time.sleep(POLL_INTERVAL)
+    return status
 
 
 def stop_process(process: subprocess.Popen[bytes]) -> None:
@@ -270,7 +278,7 @@ def run_command(command: list[str], variables: dict[str, str]) -> int:
 
     signal.signal(signal.SIGINT, forward_signal)
     try:
-        status = process.wait()
+        status = wait_for_exit(process)
     finally:
         stop_process(process)
     return status if status >= 0 else 128 - status  # A shell reports a fatal signal in this way.
@@ -281,7 +289,7 @@ def serve_until_interrupted(server: Server, variables: dict[str, str]) -> int:
         for name, value in variables.items():
             print(f"export {name}={value}", flush=True)
         print_status("serving until Ctrl-C; run the two lines above in another terminal")
-        status = server.process.wait()
+        status = wait_for_exit(server.process)
     except KeyboardInterrupt:
         return 0
     raise SetupError(f"the server exited with status {status}")
